@@ -20,11 +20,11 @@ _SAMPLES = 16
 _NEW_TOKENS = 64
 _ROUND_TOKENS = 16
 _KEPT_LOGITS = 2048
-_STOCK = "stock Transformers"
+STOCK = "stock Transformers"
 _REPEATED = "a repeated DynamicCache"
 
 
-class _Script:
+class Script:
     """A logits processor that notes the logits and the time, and then dictates the next token."""
 
     def __init__(self, tokens: torch.Tensor) -> None:
@@ -37,6 +37,10 @@ class _Script:
         self.times.append(time.perf_counter())
         self._logits.append(scores[:, :_KEPT_LOGITS].clone())
         return scores.scatter(1, forced, 1e4)
+
+    def generate(self, model: Any, prompt: torch.Tensor, **options: Any) -> None:
+        mask = torch.ones_like(prompt)
+        model.generate(prompt, attention_mask=mask, logits_processor=[self], **options)
 
     def logits(self) -> Array:
         logits = torch.cat(self._logits)
@@ -82,16 +86,8 @@ class _Bench:
     @contextmanager
     def _paged(self, format: str) -> Iterator[Any]:
         model = load(self._session, self._weights)
-        handle = pagedkv.transformers.enable(model, format=format)
-        handle.cache.drop_cached()
-        try:
+        with pagedkv.transformers.enable(model, format=format):
             yield model
-        finally:
-            handle.disable()
-
-    def _generate(self, model: Any, prompt: torch.Tensor, script: _Script, **options: Any) -> None:
-        mask = torch.ones_like(prompt)
-        model.generate(prompt, attention_mask=mask, logits_processor=[script], **options)
 
     def _prefilled(self) -> Any:
         cache = transformers.DynamicCache(config=self._stock.config)
@@ -104,7 +100,7 @@ class _Bench:
         case: str,
         format: str,
         rival: str,
-        runs: dict[str, tuple[list[float], _Script]],
+        runs: dict[str, tuple[list[float], Script]],
         **targets: float,
     ) -> None:
         session, (ours, our_script), (theirs, their_script) = (
@@ -130,18 +126,18 @@ class _Bench:
 
     def decode(self, case: str) -> None:
         """The time from token to token. Each side computes the prompt once, from an empty cache."""
-        scripts: dict[str, _Script] = {}
+        scripts: dict[str, Script] = {}
 
         def sample(side: str, model: Any, **options: Any) -> float:
-            script = scripts[side] = _Script(self._tokens[:1])
+            script = scripts[side] = Script(self._tokens[:1])
             options |= {"do_sample": False, "max_new_tokens": _ROUND_TOKENS + 1}
-            self._generate(model, self._prompt, script, **options)
+            script.generate(model, self._prompt, **options)
             if "cache" in options:
                 options["cache"].crop(-_ROUND_TOKENS - 1)
             return (script.times[-1] - script.times[0]) / _ROUND_TOKENS
 
-        stock = functools.partial(sample, _STOCK, self._stock, cache=self._prefilled())
-        sides = {_STOCK: stock}
+        stock = functools.partial(sample, STOCK, self._stock, cache=self._prefilled())
+        sides = {STOCK: stock}
         with ExitStack() as stack:
             for format in self._formats:
                 model = stack.enter_context(self._paged(format))
@@ -150,12 +146,12 @@ class _Bench:
                 side()
             seconds = self._session.interleave(sides)
         runs = {side: (seconds[side], scripts[side]) for side in sides}
-        self._record_rival(case, _STOCK, seconds[_STOCK])
+        self._record_rival(case, STOCK, seconds[STOCK])
         for format in self._formats:
-            self._compare(case, format, _STOCK, runs, at_least=1.5, aim=2)
+            self._compare(case, format, STOCK, runs, at_least=1.5, aim=2)
 
-    def _samples_once(self, model: Any, *, repeat: bool = False) -> tuple[list[float], _Script]:
-        script = _Script(self._tokens)
+    def _samples_once(self, model: Any, *, repeat: bool = False) -> tuple[list[float], Script]:
+        script = Script(self._tokens)
 
         def call() -> None:
             prompt, options = self._prompt, {"num_return_sequences": _SAMPLES}
@@ -163,9 +159,7 @@ class _Bench:
                 cache = self._prefilled()
                 cache.batch_repeat_interleave(_SAMPLES)
                 prompt, options = prompt.repeat(_SAMPLES, 1), {"cache": cache}
-            self._generate(
-                model, prompt, script, do_sample=True, max_new_tokens=_NEW_TOKENS, **options
-            )
+            script.generate(model, prompt, do_sample=True, max_new_tokens=_NEW_TOKENS, **options)
 
         return [timed(call)], script
 
@@ -177,7 +171,7 @@ class _Bench:
                 runs[format] = self._samples_once(model)
         rivals: dict[str, tuple[str, dict[str, float]]] = {
             "samples-repeated": (_REPEATED, {"at_least": 2.5}),
-            "samples-stock": (_STOCK, {"at_least": 8, "aim": 15}),
+            "samples-stock": (STOCK, {"at_least": 8, "aim": 15}),
         }
         for case in cases:
             rival, targets = rivals[case]
@@ -190,10 +184,10 @@ class _Bench:
 
 def measure(session: Session, cases: list[str], formats: list[str]) -> None:
     prepare(session)
-    bench = _Bench(session, formats, "float32")
-    if "generate" in cases:
-        bench.decode("generate")
+    if "generate" in cases:  # The model's own dtype is the default format.
+        with_default = session.options.formats or ["float32", *formats]
+        _Bench(session, list(with_default), "float32").decode("generate")
     if "generate-bf16" in cases:
         _Bench(session, ["bfloat16"], "bfloat16").decode("generate-bf16")
     if samples := [case for case in cases if case.startswith("samples")]:
-        bench.samples(samples)
+        _Bench(session, formats, "float32").samples(samples)

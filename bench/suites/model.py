@@ -3,11 +3,17 @@
 from bench.formats import HALVES
 from bench.session import Session
 
+_LONG = ("generate", "generate-bf16", "samples-repeated", "samples-stock")
+_SHORT = ("short-1", "short-16", "short-batch")
+
 
 def run(session: Session) -> None:
-    cases = ("generate", "generate-bf16", "samples-repeated", "samples-stock")
-    if wanted := [case for case in cases if session.wants(case, quick=False)]:
-        # Imported late: it brings torch and its threads into this process.
+    # The modules are imported late, since they bring torch and its threads into this process.
+    if wanted := [case for case in _SHORT if session.wants(case, quick=False)]:
+        from bench import short_prompts
+
+        short_prompts.measure(session, wanted)
+    if wanted := [case for case in _LONG if session.wants(case, quick=False)]:
         from bench import generation
 
         generation.measure(session, wanted, session.formats(HALVES))

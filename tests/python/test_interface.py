@@ -81,7 +81,7 @@ CALLS = {
     f"new_k_pe, num_requests, cu_ctx_cached_kv_lens, {_SIZES}",
     "ops.synchronize": "device",
     "transformers.enable": "model, *, format=None, memory=None, window=None, sinks=None, "
-    "reuse=True, **options",
+    "reuse=True, keep_hidden=False, frozen=False, **options",
     "transformers.Handle.disable": "",
 }
 PROPERTIES = {

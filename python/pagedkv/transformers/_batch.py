@@ -1,5 +1,6 @@
 """The inputs of one decoder call: checked, rid of padding, and given ids for the prefix index."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from pagedkv import InvalidArgument
 from pagedkv.transformers._cache import PagedCache
+from pagedkv.transformers._errors import Unservable
 
 PER_TOKEN_INPUTS = (
     "input_ids",
@@ -24,10 +26,7 @@ def _digest_id(content: bytes) -> int:
 
 
 class Batch:
-    """Per-token inputs are flattened to [rows * width, ...], and stay on their device.
-
-    The mask, the positions and the ids come to the host, once for all layers.
-    """
+    """Inputs stay on their device. The mask, the positions and the ids come to the host once."""
 
     def __init__(
         self, inputs: dict[str, torch.Tensor], mask: torch.Tensor | None, cache: PagedCache
@@ -37,11 +36,13 @@ class Batch:
         name, rank = ("input_ids", 2) if "input_ids" in inputs else ("inputs_embeds", 3)
         shape = inputs[name].shape
         if len(shape) != rank or 0 in shape:
-            raise InvalidArgument(
+            kind = InvalidArgument if 0 in shape else Unservable
+            raise kind(
                 f"`{name}` has shape {tuple(shape)}; give {rank} dimensions, starting with at "
                 "least one row and one token"
             )
         self.rows, self.width = shape[:2]
+        self.first_column = cache.columns
         if cache.columns and len(cache.rows) != self.rows:
             raise InvalidArgument(
                 f"`cache` holds {len(cache.rows)} rows and `{name}` has {self.rows}; "
@@ -50,7 +51,8 @@ class Batch:
         self.mask = self._checked_mask(mask, cache)
         # For each row, the new columns that are not padding.
         self.real: list[Sequence[int]] = [range(self.width)] * self.rows
-        if self.mask is not None:
+        self.is_padded = self.mask is not None and not self.mask[:, cache.columns :].all()
+        if self.mask is not None and self.is_padded:
             new = self.mask[:, cache.columns :].tolist()
             self.real = [[column for column, real in enumerate(row) if real] for row in new]
 
@@ -60,24 +62,40 @@ class Batch:
             positions = torch.arange(self.width, device=inputs[name].device)[None] + cache.columns
         elif positions.ndim == 3:  # One position for each axis of an image or a video.
             positions = positions.movedim(0, -1)
-        self._flat = {
-            key: self._flatten(key, value)
+        self._inputs = {
+            key: self._expanded(key, value)
             for key, value in (inputs | {"position_ids": positions}).items()
         }
-        axes = self._flat["position_ids"].cpu().reshape(self.rows * self.width, -1)
-        self.greatest_position = int(axes.max())
-        # -1 marks a token whose axes disagree.
-        self._positions = axes[:, 0].where((axes == axes[:, :1]).all(dim=1), -1).tolist()
-        plain = self._flat.keys() == {"input_ids", "position_ids"}
-        self._tokens = self._flat["input_ids"].tolist() if plain else None
+        self.positions, self.greatest_position = self._read_positions()
+        # The vocabulary ids of each row, if they and the positions are all that the decoder gets.
+        self.tokens: list[list[int]] | None = None
+        if self._inputs.keys() == {"input_ids", "position_ids"}:
+            self.tokens = self._inputs["input_ids"].tolist()
 
-    def _flatten(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        if value.ndim < 2 or value.shape[0] not in (1, self.rows) or value.shape[1] != self.width:
-            raise InvalidArgument(
-                f"`{name}` has shape {tuple(value.shape)}; give one entry for each of the "
-                f"{self.width} new tokens in each of the {self.rows} rows"
-            )
-        return value.expand(self.rows, *value.shape[1:]).flatten(0, 1)
+    def _expanded(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        if value.shape[:2] == (self.rows, self.width):
+            return value
+        if value.shape[:2] == (1, self.width):
+            return value.expand(self.rows, *value.shape[1:])
+        # Stock models broadcast or reshape some other shapes.
+        may_fit = value.numel() % self.width == 0 or value.shape[-1:] == (1,)
+        raise (Unservable if may_fit else InvalidArgument)(
+            f"`{name}` has shape {tuple(value.shape)}; give one entry for each of the "
+            f"{self.width} new tokens in each of the {self.rows} rows"
+        )
+
+    def _read_positions(self) -> tuple[list[list[int]], int]:
+        """Those of each row without its padding, and the greatest of all."""
+        positions = self._inputs["position_ids"].cpu()
+        greatest = int(positions.max())
+        if positions.ndim == 3:  # -1 marks a token whose axes disagree.
+            positions = positions[..., 0].where((positions == positions[..., :1]).all(dim=2), -1)
+        return self._unpadded(positions.tolist()), greatest
+
+    def _unpadded(self, rows: list[list[int]]) -> list[list[int]]:
+        if not self.is_padded:
+            return rows
+        return [[row[c] for c in real] for row, real in zip(rows, self.real, strict=True)]
 
     def _checked_mask(self, mask: torch.Tensor | None, cache: PagedCache) -> torch.Tensor | None:
         if mask is None:
@@ -85,9 +103,9 @@ class Batch:
         else:
             expected = (self.rows, cache.columns + self.width)
             if mask.shape != expected:
-                raise InvalidArgument(
+                raise Unservable(
                     f"`attention_mask` has shape {tuple(mask.shape)}; give {expected}, to cover "
-                    f"{cache.columns} cached and {self.width} new columns, or leave `cache` out"
+                    f"{cache.columns} cached and {self.width} new columns"
                 )
             mask = mask.cpu() != 0
             past = mask[:, : cache.columns]
@@ -97,47 +115,63 @@ class Batch:
                 "`attention_mask` must mark the same cached columns as padding as when they were "
                 "computed; extend the earlier mask, or leave `cache` out"
             )
-        return None if mask is None or mask.all() else mask
+        return None if mask is None or (cache.mask is None and mask.all()) else mask
 
-    def _select(self, values: list[int], row: int) -> list[int]:
-        line = values[row * self.width : (row + 1) * self.width]
-        return line if self.mask is None else [line[column] for column in self.real[row]]
+    @property
+    def has_right_padding(self) -> bool:
+        mask = self.mask
+        return self.is_padded and mask is not None and bool(mask[~mask[:, -1]].any())
 
-    def positions(self, row: int) -> list[int]:
-        return self._select(self._positions, row)
-
-    def ids(self, row: int, start: int) -> list[int]:
-        """Ids that say all that the model is told about each token, for a row of `start` so far.
+    def ids(self, starts: list[int], by_column: bool) -> list[list[int]]:
+        """Ids that say all that the model is told about each token, for rows of `starts` so far.
 
         That is the vocabulary id for an ordinary token at its ordinary position, else a digest.
+        With `by_column`, the model is also told each token's column, which counts padding.
         """
-        positions = self.positions(row)
-        ordinary = range(start, start + len(positions))
-        if self._tokens is not None and positions == list(ordinary):
-            return self._select(self._tokens, row)
+        if self.tokens is None or (by_column and self.mask is not None):
+            return [self._digests(row, start, by_column) for row, start in enumerate(starts)]
+        ids = list(self._unpadded(self.tokens))
+        for row, (start, positions) in enumerate(zip(starts, self.positions, strict=True)):
+            if positions != list(range(start, start + len(positions))):
+                ids[row] = self._digests(row, start, by_column)
+        return ids
+
+    def _digests(self, row: int, start: int, by_column: bool) -> list[int]:
         ids = []
-        content = {name: self._row_bytes(name, row) for name in self._flat}
-        for column, position, usual in zip(self.real[row], positions, ordinary, strict=True):
-            if self._tokens is not None and position == usual:
-                ids.append(self._tokens[row * self.width + column])
+        content = {name: self._row_bytes(name, row) for name in self._inputs}
+        places = zip(self.real[row], self.positions[row], strict=True)
+        for usual, (column, position) in enumerate(places, start):
+            padding = self.first_column + column - usual if by_column else 0
+            if self.tokens is not None and position == usual and not padding:
+                ids.append(self.tokens[row][column])
                 continue
             parts = [
                 name.encode() + lines[column].tobytes()
                 for name, lines in content.items()
                 if name != "position_ids" or position != usual
             ]
-            ids.append(_digest_id(b"".join(parts)))
+            ids.append(_digest_id(b"".join(parts) + (b"padding%d" % padding if padding else b"")))
         return ids
 
     def _row_bytes(self, name: str, row: int) -> Any:
-        values = self._flat[name][row * self.width : (row + 1) * self.width]
+        values = self._inputs[name][row]
         dense = values.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
         return dense.view(torch.uint8).view(self.width, -1).cpu().numpy()
 
-    def gather(self, tokens: list[int], rows: int) -> dict[str, torch.Tensor]:
-        """The decoder's inputs for these flat indexes, laid out as `rows` rows."""
-        index = torch.tensor(tokens, device="cpu").view(rows, -1)
-        inputs = {name: value[index] for name, value in self._flat.items()}
+    @functools.cached_property
+    def _flat(self) -> dict[str, torch.Tensor]:
+        return {name: value.flatten(0, 1) for name, value in self._inputs.items()}
+
+    def gather(self, tokens: list[int] | None, rows: int) -> dict[str, torch.Tensor]:
+        """The decoder's inputs for these flat indexes, laid out as `rows` rows; or all of them."""
+        if tokens is None:
+            inputs = dict(self._inputs)
+            if "inputs_embeds" in inputs:  # A model may write to them, and may be run again.
+                inputs["inputs_embeds"] = inputs["inputs_embeds"].clone()
+        else:
+            index = torch.tensor(tokens, device="cpu").view(rows, -1)
+            inputs = {name: value[index] for name, value in self._flat.items()}
         if inputs["position_ids"].ndim == 3:
             inputs["position_ids"] = inputs["position_ids"].movedim(-1, 0)
+        inputs["position_ids"] = inputs["position_ids"].contiguous()
         return inputs

@@ -1,19 +1,22 @@
 """The `Cache` that Transformers passes around. It holds sequences, and no tensors."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from transformers.cache_utils import Cache, DynamicCache
 
-from pagedkv import InvalidArgument, Sequence, Step
+from pagedkv import CannotRewind, InvalidArgument, Sequence, Step
 from pagedkv.transformers._dispatch import current
-from pagedkv.transformers._identity import Identity
+from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._pass import Pass
+from pagedkv.transformers._scopes import Scope
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
     """A history without its padding. Rows of a batch share one for as long as they agree."""
 
@@ -39,9 +42,16 @@ class Draft:
     count: int
 
 
-class _PagedLayer:
+class Owner(Protocol):
+    def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:
+        """The row that these (token, position) pairs make."""
+
+
+class PagedLayer:
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a layer has no `{name}`: its tensors are held in pagedkv's pages")
+        error = AttributeError(f"a layer has no `{name}`: its tensors are held in pagedkv's pages")
+        error.obj = self
+        raise error
 
 
 def _pass() -> Pass:
@@ -53,57 +63,82 @@ def _pass() -> Pass:
     return current.attender
 
 
+def check_adoptable(cache: Any, owner: Owner) -> None:
+    if isinstance(cache, PagedCache):
+        if cache.owner is not owner:
+            raise InvalidArgument(
+                "`cache` was made by another model or an earlier enable(); leave it out"
+            )
+    elif cache is None:
+        return
+    elif type(cache) is not DynamicCache or cache.offloading:
+        kind = type(cache).__name__ + " with offloading" * getattr(cache, "offloading", False)
+        raise Unservable(f"its cache is a {kind}, from `cache` or `cache_implementation`")
+    elif any(layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length")):
+        raise Unservable(
+            "its cache was filled without pagedkv, as by prefix tuning or a call with gradients"
+        )
+
+
+@contextmanager
+def adopting(cache: Any, owner: Owner, layer_count: int) -> Iterator["PagedCache"]:
+    """Converts an empty DynamicCache in place, since its maker goes on using that object.
+
+    An exception turns it back, so that stock Transformers can still fill it.
+    """
+    check_adoptable(cache, owner)
+    if cache is None or isinstance(cache, PagedCache):
+        yield PagedCache(owner, layer_count) if cache is None else cache
+        return
+    recording = any(getattr(layer, "record_past", False) for layer in cache.layers)
+    before = dict(vars(cache))
+    cache.__class__ = PagedCache
+    PagedCache.__init__(cache, owner, layer_count)
+    cache.recording = recording
+    try:
+        yield cache
+    except BaseException:
+        cache.__class__, cache.__dict__ = DynamicCache, before
+        raise
+
+
 class PagedCache(Cache):
     """Transformers counts columns, padding included; each row's sequence holds real tokens only."""
 
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, owner: object, layer_count: int) -> None:
-        layers: list[Any] = [_PagedLayer()] * layer_count
+    def __init__(self, owner: Owner, layer_count: int) -> None:
+        layers: list[Any] = [PagedLayer()] * layer_count
         super().__init__(layers=layers)
         self.owner = owner
         self.recording = False  # Set when tokens may be drafts that `crop` takes back.
+        self.is_assistants = False  # Whether it serves a model that only drafts for another.
         self.reset()
 
-    @classmethod
-    def adopt(cls, cache: Any, owner: object, layer_count: int) -> "PagedCache":
-        """Converts an empty DynamicCache in place, since its maker goes on using that object."""
-        if isinstance(cache, cls):
-            if cache.owner is not owner:
-                raise InvalidArgument(
-                    "`cache` was made by another model or an earlier enable(); leave it out"
-                )
-            return cache
-        if cache is None:
-            return cls(owner, layer_count)
-        if type(cache) is not DynamicCache or cache.offloading:
-            kind = type(cache).__name__ + " with offloading" * getattr(cache, "offloading", False)
-            raise InvalidArgument(
-                f"`cache` is a {kind}, but pagedkv holds the keys and values; leave `cache` and "
-                "`cache_implementation` out, or call disable() first"
-            )
-        if any(
-            layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length")
-        ):
-            raise InvalidArgument(
-                "`cache` is a DynamicCache that was filled without pagedkv; leave it out (prefixes "
-                "are reused anyway), or fill it after enable() and under torch.no_grad()"
-            )
-        recording = any(cache.is_recording_past(i) for i in range(len(cache)))
-        adopted: Any = cache
-        adopted.__class__ = cls
-        cls.__init__(adopted, owner, layer_count)
-        adopted.recording = recording
-        return cls.adopt(adopted, owner, layer_count)
+    def __repr__(self) -> str:
+        return f"<pagedkv's cache of {len(self.rows)} rows and {self.columns} columns>"
 
     def reset(self) -> None:
         self.rows: list[Row] = []
         self.columns = 0
         self.mask: torch.Tensor | None = None  # [rows, columns] on the host, if there is padding.
-        self.identity: Identity | None = None  # None once new tokens must not be reused.
+        self.scope: Scope | None = None  # None once new tokens must not be reused.
         self.draft: Draft | None = None
         self.checkpoints: dict[int, list[Row]] = {}  # By their number of columns.
+        self._history: list[tuple[int, int]] = []  # The token and position of the first columns.
+
+    def record(
+        self, rows: list[Row], tokens: list[list[int]] | None, positions: list[list[int]]
+    ) -> None:
+        """Notes the rows before a call and what the call adds, so that `crop` can undo it."""
+        self.checkpoints[self.columns] = rows
+        is_plain = tokens is not None and len(rows) == 1 and len(tokens[0]) == len(positions[0])
+        if tokens is not None and is_plain and len(self._history) == self.columns:
+            self._history += zip(tokens[0], positions[0], strict=True)
+
+    def stop_recording(self) -> None:
+        self.recording, self.checkpoints, self._history = False, {}, []
 
     def settle(self, drop: int = 0) -> None:
         """Commits the open step, if any, without its last `drop` tokens."""
@@ -127,6 +162,7 @@ class PagedCache(Cache):
             if drop:
                 self.rows = self.checkpoints.get(columns) or self._rows_without(drop)
         self.columns, self.checkpoints = columns, {}
+        del self._history[columns:]
         if self.mask is not None:
             self.mask = None if self.mask[:, :columns].all() else self.mask[:, :columns]
 
@@ -135,7 +171,13 @@ class PagedCache(Cache):
         if self.mask is not None:
             counts = self.mask[:, -columns:].sum(dim=1).tolist()
         cuts = list(zip(self.rows, counts, strict=True))
-        shorter = {(row, count): row.fork(count) for row, count in set(cuts)}
+        try:
+            shorter = {(row, count): row.fork(count) for row, count in set(cuts)}
+        except CannotRewind:
+            # An assistant with its own tokenizer is taken back to any token at all.
+            if len(self._history) < self.columns or len(self.rows) > 1:
+                raise
+            return self.owner.recompute(self._history[:-columns], self.scope)
         return [shorter[cut] for cut in cuts]
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -159,6 +201,7 @@ class PagedCache(Cache):
         vars(twin).update(vars(self))
         forks = {row: row.fork() for row in set(self.rows)}
         twin.rows, twin.checkpoints = [forks[row] for row in self.rows], {}
+        twin._history = list(self._history)
         return twin
 
     def __deepcopy__(self, memo: object) -> "PagedCache":
@@ -170,13 +213,14 @@ class PagedCache(Cache):
     def activate_past_recording(self, **_: Any) -> None:
         self.recording = True
 
-    # What models ask about sizes. No mask is built from the answers.
+    # What models ask about sizes. A pass runs a piece of a call, and is told where that begins.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.columns
+        attender = current.attender
+        return attender.column if isinstance(attender, Pass) else self.columns
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.columns + query_length, 0
+        return self.get_seq_length() + query_length, 0
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
@@ -187,7 +231,7 @@ class PagedCache(Cache):
 
     @property
     def is_initialized(self) -> bool:
-        return self.columns > 0
+        return self.get_seq_length() > 0
 
     @property
     def is_sliding(self) -> list[bool]:
@@ -226,10 +270,11 @@ class PagedCache(Cache):
         return _pass().set_recurrent(("recurrent", layer_idx, state_idx), recurrent_states)
 
     def is_recording_past(self, layer_idx: int) -> bool:
-        return _pass().per_token > 0
+        return self.recording if current.attender is None else _pass().per_token > 0
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return max(_pass().per_token - 1, 0)  # Besides the last.
+        """Those besides the last."""
+        return 0 if current.attender is None else max(_pass().per_token - 1, 0)
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """Columns are counted once for all layers."""

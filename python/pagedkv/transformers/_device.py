@@ -3,28 +3,27 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from pagedkv import InvalidArgument
+from pagedkv.transformers._errors import Unservable
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def device_of(decoder: Any) -> torch.device:
-    """The one device on which all of its layers compute."""
-    device: torch.device = decoder.device
-    names = {str(parameter.device) for parameter in decoder.parameters()}
+def device_of(parameters: list[torch.Tensor]) -> torch.device:
+    """The one device on which all of a decoder's layers compute."""
+    device = parameters[0].device
+    names = set(map(str, {parameter.device for parameter in parameters}))
     if device.type == "cpu":
         names.discard("meta")  # Weights that wait on a disk come to the CPU for their turn.
     if len(names) > 1:
-        raise InvalidArgument(
+        raise Unservable(
             f"the model is spread over {' and '.join(sorted(names))}, but a cache lies on one "
             "device; load it without `device_map`, or with one that names a single device"
         )
     if device.type not in ("cpu", "cuda"):
-        raise InvalidArgument(f"the model is on {device}, not on the CPU or a CUDA GPU")
+        raise Unservable(f"the model is on {device}, not on the CPU or a CUDA GPU")
     return device
 
 

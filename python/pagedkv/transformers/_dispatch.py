@@ -1,11 +1,13 @@
 """The attention and mask functions that Transformers calls.
 
-Transformers picks them by a name in the model's config, which other models and threads may share.
-So they act only on a thread that is inside a call that pagedkv serves, and are stock otherwise.
+Transformers picks them by a name in the model's config. That name is ours only during a served
+call, so whatever reads, copies or saves the config in between finds a plain model. Other models and
+threads may share the config, so the functions are stock on a thread that is not inside such a call.
 """
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from pagedkv import InvalidArgument
+from pagedkv.transformers._compile import needs_one_graph
+from pagedkv.transformers._errors import Unservable
 
 _PREFIX = "pagedkv_over_"
 
@@ -37,13 +41,18 @@ class CausalMask:
         return self
 
 
+class OtherMask:
+    """Stands for a mask that is not causal. Some decoders make one and never use it."""
+
+
 @dataclass(frozen=True)
 class Call:
     """What the decoder cannot see of the call to the whole model."""
 
     owner: object
     attention_mask: torch.Tensor | None = None
-    logits_to_keep: int = 0  # 0 means all.
+    logits_to_keep: int | torch.Tensor = 0  # 0 means all.
+    head_reads_all: bool = False  # The model's head takes every column, wanted or not.
 
 
 class Attender(Protocol):
@@ -102,16 +111,15 @@ def _eager_attention(module: Any) -> Any:
 
 
 def _mask(stock: str, **options: Any) -> Any:
-    if current.call is None:
+    if current.call is None or (current.attender is None and needs_one_graph()):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**options)
     # Transformers clears this flag whenever it lays something over the causal pattern. Multimodal
     # wrappers do so, outside the decoder, even when there is no image for it to act on.
     plain = options.get("allow_is_causal_skip") or options["mask_function"] is causal_mask_function
-    if not plain and (current.attender is not None or not _is_causal(options)):
-        raise InvalidArgument(
-            "this input needs an attention mask that is not causal (such as image tokens that see "
-            "each other), which pagedkv cannot serve; call disable() first"
-        )
+    if not plain and current.attender is not None:
+        return OtherMask()
+    if not plain and not _is_causal(options):
+        raise Unservable("its mask is not causal, as where image tokens see each other")
     return CausalMask(options.get("local_size"))
 
 
@@ -128,15 +136,34 @@ def _is_causal(options: dict[str, Any]) -> bool:
     return any((dense == pattern).all() for pattern in patterns)
 
 
-def select(config: Any) -> None:
+def routed_name(name: str | None) -> str:
+    """The attention implementation that stands in for `name`."""
+    return _PREFIX + stock_name(name)
+
+
+def stock_name(name: str | None) -> str:
+    return (name or "eager").removeprefix(_PREFIX)
+
+
+_routing = threading.Lock()
+_calls: Counter[int] = Counter()  # By the id of the config.
+
+
+@contextmanager
+def routed(config: Any) -> Iterator[None]:
     """Routes the attention of the models that use `config` through this module."""
-    stock = config._attn_implementation or "eager"
-    if not stock.startswith(_PREFIX):
-        AttentionInterface.register(_PREFIX + stock, partial(_attention, stock))
-        AttentionMaskInterface.register(_PREFIX + stock, partial(_mask, stock))
-        config._attn_implementation = {"": _PREFIX + stock}
-
-
-def deselect(config: Any) -> None:
-    if config._attn_implementation:
-        config._attn_implementation = {"": config._attn_implementation.removeprefix(_PREFIX)}
+    with _routing:
+        stock = stock_name(config._attn_implementation)
+        if (name := routed_name(stock)) not in AttentionInterface._global_mapping:
+            AttentionInterface.register(name, partial(_attention, stock))
+            AttentionMaskInterface.register(name, partial(_mask, stock))
+        config._attn_implementation = {"": name}
+        _calls[id(config)] += 1
+    try:
+        yield
+    finally:
+        with _routing:
+            _calls[id(config)] -= 1
+            if not _calls[id(config)]:
+                del _calls[id(config)]
+                config._attn_implementation = {"": stock_name(config._attn_implementation)}

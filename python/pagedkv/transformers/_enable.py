@@ -1,34 +1,40 @@
 """`enable`: checks a model, makes its cache and installs the adapter."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel
 from transformers.utils.generic import is_flash_attention_requested
 
 from pagedkv import Cache, InvalidArgument, Rope
+from pagedkv.transformers import _self_check
 from pagedkv.transformers._adapter import Adapter
-from pagedkv.transformers._device import default_memory, device_of
-from pagedkv.transformers._dispatch import deselect, select
+from pagedkv.transformers._cache import PagedLayer
+from pagedkv.transformers._decoder import PagedDecoder
+from pagedkv.transformers._device import device_of
+from pagedkv.transformers._engine import make_engine
 from pagedkv.transformers._identity import model_id
 from pagedkv.transformers._layout import FORMATS, Layout, probe
-from pagedkv.transformers._request import Engine
+from pagedkv.transformers._members import Members
 from pagedkv.transformers._rotary import ranked_ropes, stable_length
-from pagedkv.transformers._self_check import CHECKED_TYPES, self_check
+from pagedkv.transformers._scopes import Scopes
 
 _STORAGE_OPTIONS = ("value_format", "key_scale", "value_scale")
 _CACHE_OPTIONS = set(inspect.signature(Cache).parameters) - {"layers", "states", "memory", "device"}
 _DEFAULT_SINKS = 4
 # With `window`, Transformers gives no notice that tokens are drafts, so some can always be undone.
 _ENDLESS_REWIND = 64
+_TRIAL_FAILED = "it did not get through a trial on a few tokens of text, with pagedkv as its cache"
 
 
 class Handle:
-    """What `enable` returns. Any thread may use it."""
+    """What `enable` returns. Any thread may use it. Leaving `with` disables the model."""
 
     __module__ = "pagedkv.transformers"
 
@@ -38,6 +44,17 @@ class Handle:
     def __repr__(self) -> str:
         state = "enabled" if self._adapter.installed else "disabled"
         return f"<pagedkv.transformers.Handle, {state}, with {self._cache!r}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.disable()
 
     @property
     def cache(self) -> Cache:
@@ -63,11 +80,14 @@ def enable(
     window: int | None = None,
     sinks: int | None = None,
     reuse: bool = True,
+    keep_hidden: bool = False,
+    frozen: bool = False,
     **options: Any,
 ) -> Handle:
     """Makes plain ``model.generate(...)`` run on pagedkv. It replaces an earlier `enable`.
 
-    No call of the model may be under way. Afterwards, any threads may call it at once.
+    No call of the model may be under way. Afterwards, any threads may call it at once. A call that
+    pagedkv cannot serve runs as it would have, with one warning.
 
     Args:
         model: A decoder-only Transformers model on the CPU or on one GPU, or a wrapper around one.
@@ -77,6 +97,9 @@ def enable(
         window: For endless generation: each token sees this many at most, numbered from 0.
         sinks: How many of those are the first tokens of the text. 4 by default.
         reuse: Whether later calls reuse the prefixes of earlier ones.
+        keep_hidden: Also keeps each token's last hidden state, so that a call that reads every
+            logit reuses its prefix too.
+        frozen: A promise that the weights will not change, so requests need not read them.
         options: `value_format` and FP8's `key_scale` and `value_scale` go to each `Layer`, and the
             rest, such as `page_size` and `threads`, to `Cache`. With `stores`, the `model_id` is by
             default a digest of the weights, the adapters and the configuration.
@@ -91,8 +114,10 @@ def enable(
     known = sorted(_CACHE_OPTIONS.union(_STORAGE_OPTIONS))
     if unknown := sorted(options.keys() - known):
         raise InvalidArgument(f"enable has no option `{unknown[0]}`; it passes on {known}")
-    if options.get("stores") and not reuse:
-        raise InvalidArgument("reuse=False would leave `stores` unused; give one or the other")
+    has_stores = bool(options.get("stores"))
+    for name, is_given in ("stores", has_stores), ("keep_hidden", keep_hidden):
+        if is_given and not reuse:
+            raise InvalidArgument(f"reuse=False would leave `{name}` unused; give one or the other")
     root = _language_model(model)
     earlier = Adapter.of(root)
     if earlier is not None:
@@ -101,14 +126,20 @@ def enable(
         with _naming(root), _evaluating(root):
             decoder = _checked_decoder(root, window)
             layout, ropes = _inspect(root, decoder, window)
-            if options.get("stores") and options.get("model_id") is None:
+            if has_stores and options.get("model_id") is None:
                 options["model_id"] = model_id(decoder)
         storage = {name: options.pop(name) for name in _STORAGE_OPTIONS if name in options}
         storage["format"] = FORMATS[decoder.dtype] if format is None else format
         if window is not None and not layout.forgets:
             options.setdefault("rewind", _ENDLESS_REWIND)
-        engine = _engine(decoder, layout, ropes, storage, memory, **options)
-        adapter = Adapter(root, decoder, replace(engine, window=window, sinks=sinks), reuse)
+        engine = make_engine(
+            decoder, layout, storage, ropes=ropes, memory=memory, keep_hidden=keep_hidden, **options
+        )
+        members = Members(decoder)
+        scopes = Scopes(members, frozen=frozen, has_stores=has_stores) if reuse else None
+        paged = PagedDecoder(members, replace(engine, window=window, sinks=sinks), scopes)
+        adapter = Adapter(root, paged, None if window is None else "stock has no `window`")
+        _warn_of_cut_keys(root, layout)
     except BaseException:
         if earlier is not None:
             earlier.install()
@@ -149,7 +180,9 @@ def _naming(model: Any) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        reason = error if isinstance(error, InvalidArgument) else f"a trial pass raised {error!r}"
+        reason = str(error) if isinstance(error, InvalidArgument) else _TRIAL_FAILED
+        if isinstance(error, AttributeError) and isinstance(error.obj, PagedLayer):
+            reason = "its layers reach into the tensors of their cache"
         raise InvalidArgument(
             f"pagedkv cannot serve {type(model).__name__} (model type "
             f"{model.config.model_type}): {reason}. The model is unchanged."
@@ -161,7 +194,7 @@ def _evaluating(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for module in training:
@@ -176,8 +209,8 @@ def _checked_decoder(model: Any, window: int | None) -> Any:
         decoder = next((m for m in model.children() if isinstance(m, PreTrainedModel)), None)
     if not isinstance(decoder, PreTrainedModel):
         raise InvalidArgument("it has no separate decoder")
-    device_of(decoder)
-    # Its kernels are found by that setting's name, which `select` changes.
+    device_of(list(decoder.parameters()))
+    # Its kernels are found by that setting's name, which a served call changes.
     if is_flash_attention_requested(decoder.config):
         raise InvalidArgument(
             f"it uses {decoder.config._attn_implementation}, but pagedkv computes attention "
@@ -191,35 +224,25 @@ def _checked_decoder(model: Any, window: int | None) -> Any:
     return decoder
 
 
-def _inspect(model: Any, decoder: Any, window: int | None) -> tuple[Layout, list[Rope | None]]:
-    select(decoder.config)
-    try:
-        layout = probe(decoder)
-        unrotated: list[Rope | None] = [None] * len(layout.sites)
-        ropes = unrotated if window is None else ranked_ropes(decoder, layout)
-    finally:
-        deselect(decoder.config)
+def _inspect(
+    model: Any, decoder: Any, window: int | None
+) -> tuple[Layout, list[Rope | None] | None]:
+    layout = probe(decoder)
+    ropes = None if window is None else ranked_ropes(decoder, layout)
     if layout.states and stable_length(decoder.config) is not None:
         raise InvalidArgument("it has both recurrent layers and a rope_type that depends on length")
-    if decoder.config.model_type not in CHECKED_TYPES:
-        trial = _engine(decoder, layout, unrotated, {"format": "float32"}, None)
-        self_check(model, decoder, Adapter(model, decoder, trial, reuse=True))
+    if _self_check.is_needed(decoder):
+        absorbed = {id(site.module.kv_b_proj.weight) for site in layout.sites if site.latent}
+        _self_check.self_check(model, decoder, absorbed)
     return layout, ropes
 
 
-def _engine(
-    decoder: Any,
-    layout: Layout,
-    ropes: list[Rope | None],
-    storage: dict[str, Any],
-    memory: int | str | None,
-    **options: Any,
-) -> Engine:
-    cache = Cache(
-        [site.layer(rope, **storage) for site, rope in zip(layout.sites, ropes, strict=True)],
-        states=layout.state_specs(),
-        memory=default_memory(decoder.device) if memory is None else memory,
-        device=decoder.device,
-        **options,
-    )
-    return Engine(cache, layout, decoder.forward, stable_length(decoder.config))
+def _warn_of_cut_keys(model: Any, layout: Layout) -> None:
+    if layout.cut_window is not None:
+        warnings.warn(
+            f"{type(model).__name__} has sliding_window={layout.cut_window} in its config, but its "
+            "attention mask has no such window. Stock's generate() drops the older keys from its "
+            "cache all the same. pagedkv keeps them, as a pass without a cache does, so longer "
+            "texts will differ from stock's",
+            stacklevel=3,
+        )

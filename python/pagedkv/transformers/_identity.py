@@ -1,10 +1,14 @@
-"""Names what a model computes, so that a prefix is reused only by the weights that made it."""
+"""Names what a model computes, so that a prefix is reused only by the weights that made it.
+
+Stores are keyed by these names. A change to what goes into one makes every stored prefix a miss.
+"""
 
 import hashlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -12,6 +16,8 @@ import torch
 import transformers
 
 from pagedkv import InvalidArgument
+from pagedkv.transformers._dispatch import routed_name, stock_name
+from pagedkv.transformers._members import Members
 
 _PLAIN = (bool, int, float, str, type(None))
 # Where a model came from, which differs between machines and changes nothing that it computes.
@@ -19,25 +25,31 @@ _ORIGIN = ("name_or_path", "_name_or_path", "_commit_hash", "transformers_versio
 _THIS_RUN = secrets.token_hex(16)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    if isinstance(value, _PLAIN):
+        return True
     if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(item, _PLAIN) for item in value)
-    return isinstance(value, _PLAIN)
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return False
+    for item in value:
+        if not isinstance(item, _PLAIN):
+            return False
+    return bool(value)
 
 
 def _settings(module: torch.nn.Module) -> str:
-    items = [item for item in vars(module).items() if "hook" not in item[0] and _is_plain(item[1])]
+    items = [item for item in vars(module).items() if "hook" not in item[0] and is_plain(item[1])]
     return repr([item for item in items if item[0] not in _ORIGIN])
 
 
-def _configuration(config: Any) -> object:
+def _configuration(config: Any, **changes: Any) -> object:
     if isinstance(config, set):  # Its order differs between processes.
         return sorted(map(repr, config))
     if not isinstance(config, transformers.PreTrainedConfig):
         return config
-    return [(k, _configuration(v)) for k, v in sorted(vars(config).items()) if k not in _ORIGIN]
+    items = sorted((vars(config) | changes).items())
+    return [(name, _configuration(value)) for name, value in items if name not in _ORIGIN]
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -86,63 +98,79 @@ def _fingerprint(parts: Iterator[Any], device: torch.device) -> bytes:
     return digest.digest()
 
 
-def _buffers(decoder: Any) -> list[torch.Tensor]:
-    # Rotary buffers follow from the config, and some are rewritten by every call.
-    return [buffer for name, buffer in decoder.named_buffers() if not name.endswith("inv_freq")]
+def _version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
 
 
-def _autocast(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
-def _other_tensors(modules: list[Any], adapters: list[Any]) -> list[torch.Tensor]:
-    """The rotary frequencies that calls do not rewrite, and what adapters have not registered."""
-    tensors = [value for m in adapters for value in vars(m).values() if torch.is_tensor(value)]
-    for module in modules:
+def _weights(members: Members) -> list[torch.Tensor]:
+    """The parameters, what adapters have not registered, and the buffers."""
+    tensors = list(members.parameters)
+    tensors += [x for m in members.adapters for x in vars(m).values() if torch.is_tensor(x)]
+    for module in filter(lambda module: module._buffers, members.modules):
         kind = str(vars(module).get("rope_type"))
-        if "dynamic" not in kind and "longrope" not in kind:
+        if "dynamic" not in kind and "longrope" not in kind:  # Calls rewrite those frequencies.
             tensors += [b for n, b in module.named_buffers(recurse=False) if n.endswith("inv_freq")]
-    return tensors
+    return tensors + [buffer for name, buffer in members.buffers() if not name.endswith("inv_freq")]
+
+
+class Checksum:
+    """Of the weights. Their values are read, since writes through `.data` leave no other trace."""
+
+    def __init__(self, members: Members) -> None:
+        self._tensors = _weights(members)
+        self._versions = list(map(_version, self._tensors))
+        self.digest = _fingerprint(_parts(self._tensors), members.decoder.device)
+
+    def seems_current(self, members: Members) -> bool:
+        """Whether they are the same tensors, and torch has recorded no write to them."""
+        tensors = _weights(members)
+        same = list(map(id, tensors)) == list(map(id, self._tensors))
+        return same and list(map(_version, tensors)) == self._versions
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a call is subject to besides the model."""
+
+    autocast: torch.dtype | None
+    hooks: list[int]
+
+    @staticmethod
+    def now(device: torch.device, hooks: list[int]) -> "Surroundings":
+        is_on = torch.is_autocast_enabled(device.type)
+        return Surroundings(torch.get_autocast_dtype(device.type) if is_on else None, hooks)
 
 
 class Identity:
-    """The state of a decoder when a request began."""
+    """The state of a decoder at one moment."""
 
-    def __init__(self, decoder: Any, hook_keys: Callable[[], list[int]] = list) -> None:
-        self._device, self._hook_keys = decoder.device, hook_keys
-        modules = list(decoder.modules())
-        parameters = list(decoder.parameters())
-        self._tracked = [p for p in parameters if not p.is_inference()]
-        self._members = [d for m in modules for d in (m._modules, m._parameters) if d]
-        self._adapters = [
-            m for m in modules if not type(m).__module__.startswith(("torch.", "transformers."))
-        ]
+    def __init__(self, members: Members, checksum: Checksum, surroundings: Surroundings) -> None:
+        self.members, self.checksum, self.surroundings = members, checksum, surroundings
+        self._tracked = [p for p in members.parameters if not p.is_inference()]
         self._outline = self._take_outline()
-        parameters += _other_tensors(modules, self._adapters)
-
-        # The values themselves are read, since writes through `.data` leave no other trace.
-        digest = hashlib.blake2b(digest_size=16)
-        digest.update(_fingerprint(_parts(parameters + _buffers(decoder)), self._device))
-        if hooks := hook_keys():
-            digest.update(repr((_THIS_RUN, os.getpid(), hooks)).encode())
-        settings = [(type(m), _settings(m)) for m in modules]
-        digest.update(
-            repr((settings, _configuration(decoder.config), _autocast(self._device))).encode()
-        )
-        self.scope = digest.hexdigest()
+        self._settings = [(type(module), _settings(module)) for module in members.modules]
 
     def _take_outline(self) -> object:
         return (
             [tensor._version for tensor in self._tracked],
-            list(map(id, chain.from_iterable(map(dict.values, self._members)))),
-            [_settings(module) for module in self._adapters],
-            _autocast(self._device),
-            self._hook_keys(),
+            [_settings(module) for module in self.members.adapters],
+            self.members.decoder.training,
         )
 
     def holds(self) -> bool:
         """Whether the decoder still looks the same. Cheap enough to ask for every token."""
-        return self._take_outline() == self._outline
+        return self.members.are_current() and self._take_outline() == self._outline
+
+    def name(self, *, is_routed: bool = True) -> str:
+        """Scopes name attention as a served call finds it, and model ids as the user set it."""
+        digest = hashlib.blake2b(self.checksum.digest, digest_size=16)
+        if hooks := self.surroundings.hooks:
+            digest.update(repr((_THIS_RUN, os.getpid(), hooks)).encode())
+        config = self.members.decoder.config
+        attention = (routed_name if is_routed else stock_name)(config._attn_implementation)
+        configuration = _configuration(config, _attn_implementation_internal=attention)
+        digest.update(repr((self._settings, configuration, self.surroundings.autocast)).encode())
+        return digest.hexdigest()
 
 
 def _digest(part: Any) -> bytes:
@@ -165,5 +193,7 @@ def model_id(decoder: Any) -> str:
     parts = _parts(list(decoder.state_dict().values()))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         digest = hashlib.sha256(b"".join(pool.map(_digest, parts)))
-    digest.update(repr((transformers.__version__, Identity(decoder).scope)).encode())
+    members = Members(decoder)
+    identity = Identity(members, Checksum(members), Surroundings.now(decoder.device, []))
+    digest.update(repr((transformers.__version__, identity.name(is_routed=False))).encode())
     return f"{decoder.config.model_type}-{digest.hexdigest()}"

@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
-from pagedkv import InvalidArgument, Step
+from pagedkv import Step
+from pagedkv.transformers._dispatch import CausalMask
+from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._layout import Layout, StateKey, has_plain_expansion
+from pagedkv.transformers._ranges import RangeGuard
 
 
 def _token_major(x: torch.Tensor) -> torch.Tensor:
@@ -13,19 +16,24 @@ def _token_major(x: torch.Tensor) -> torch.Tensor:
     return x.squeeze(2) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
 
 
-def _changed(what: str) -> InvalidArgument:
-    return InvalidArgument(f"the model's {what} changed after enable(); call enable() again")
+def _changed(what: str) -> ModelChanged:
+    return ModelChanged(f"the model's {what} changed")
 
 
 class Pass:
     """Receives the model's attention calls and recurrent states. The rows hold no padding."""
 
-    def __init__(self, layout: Layout, step: Step, per_token: int) -> None:
+    def __init__(
+        self, layout: Layout, step: Step, column: int, per_token: int, ranges: RangeGuard | None
+    ) -> None:
+        self.column = column  # Where the first row begins, as stock's cache would count.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None
         self._layout = layout
         self._step = step
-        self._sites = enumerate(layout.sites)
+        self._ranges = ranges
+        self._attended = 0
+        self._written: list[tuple[int, torch.Tensor, torch.Tensor | None]] = []
         self._states: dict[StateKey, torch.Tensor] = {}
 
     def attend(
@@ -37,7 +45,13 @@ class Pass:
         mask: Any,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        index, site = next(self._sites, (0, None))
+        index, sites = self._attended, self._layout.sites
+        self._attended = index + 1
+        if type(mask) is not CausalMask:
+            raise Unservable("its mask is not causal")
+        if options.get("dropout"):
+            raise Unservable("the model is in training mode, and has attention dropout")
+        site = sites[index] if index < len(sites) else None
         if site is None or site.module is not module or site.window != mask.window:
             raise _changed("attention layers")
         rows, heads, tokens, _ = q.shape
@@ -47,6 +61,8 @@ class Pass:
             q, keys, value_weight = self._absorb(module, q, v.shape[-1])
         elif site.shares is None:
             keys, values = _token_major(k), _token_major(v)
+        if self._ranges is not None and keys is not None:
+            self._written.append((index, keys, values))
         sinks = options.get("s_aux")
         out: torch.Tensor = self._step.attend(
             index,
@@ -101,8 +117,12 @@ class Pass:
         self._states[key] = torch.stack(each, dim=1).flatten(0, 1) if self.per_token else each[-1]
         return each[-1]
 
-    def finish(self) -> None:
-        if next(self._sites, None) is not None:
+    def finish(self, output: Any) -> None:
+        if self._attended != len(self._layout.sites):
             raise _changed("attention layers")
+        if extra := output.keys() - self._layout.output_names:
+            raise Unservable(f"it asks for `{min(extra)}`, which pagedkv does not collect")
+        if self._ranges is not None:
+            self._ranges.check(self._written)
         for index, (key, example) in enumerate(self._layout.states.items()):
             self._step.set_state(index, self._states[key].to(example.dtype))

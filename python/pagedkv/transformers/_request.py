@@ -1,247 +1,217 @@
-"""Turns one decoder call into steps: equal rows once, cached prefixes never, padding never."""
+"""Carries out the plan of one decoder call, as lookups and steps of the cache."""
 
-from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from pagedkv import Cache, InvalidArgument, Sequence
+from pagedkv import InvalidArgument, Sequence
 from pagedkv.transformers._batch import Batch
 from pagedkv.transformers._cache import Draft, PagedCache, Row
 from pagedkv.transformers._dispatch import current, serving
-from pagedkv.transformers._layout import Layout
+from pagedkv.transformers._engine import Engine
+from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._outputs import Outputs, Reads
 from pagedkv.transformers._pass import Pass
-
-# Tokens in a step. It bounds activations and what windowed layers hold, and it is the spacing of
-# the recurrent states that later prompts can resume from.
-_STEP_TOKENS = 512
-# Rows that share fewer new tokens than this compute them side by side, which saves a pass.
-_MIN_SHARED_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Engine:
-    """What stays the same from call to call."""
-
-    cache: Cache
-    layout: Layout
-    forward: Callable[..., Any]  # The decoder's own.
-    stable_length: int | None
-    window: int | None = None
-    sinks: int = 0
-
-
-@dataclass(eq=False)
-class _Job:
-    """The new tokens of all the rows that have the same history and the same input."""
-
-    row: Row
-    ids: list[int]
-    members: list[int] = field(default_factory=list)
-    wanted: int = 0  # How many of the last tokens' outputs the caller reads.
-    done: int = 0
-
-    @property
-    def sequence(self) -> Sequence:
-        assert self.row.sequence is not None
-        return self.row.sequence
-
-    @property
-    def skippable(self) -> int:
-        return len(self.ids) - self.wanted
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+from pagedkv.transformers._plan import Compute, Job, LookUp, Rules, merge, schedule
+from pagedkv.transformers._scopes import Scope
 
 
 class Request:
-    """If `run` raises, the Transformers cache is as it was."""
+    """If `run` raises, the Transformers cache is as it was.
+
+    Args:
+        forward: Runs the decoder's own code on per-token inputs and a cache.
+        all_layers: The caller reads the hidden states of all layers, which no page keeps.
+    """
 
     def __init__(
-        self, engine: Engine, cache: PagedCache, batch: Batch, kept: int, options: dict[str, Any]
+        self,
+        engine: Engine,
+        cache: PagedCache,
+        batch: Batch,
+        reads: Reads,
+        forward: Callable[..., Any],
+        all_layers: bool = False,
     ) -> None:
-        self._engine, self._cache, self._batch, self._options = engine, cache, batch, options
-        self._kept = kept  # The number of last columns whose outputs are returned.
+        self._engine, self._cache, self._batch, self._forward = engine, cache, batch, forward
+        self._outputs = Outputs(batch, reads)
         self._before = cache.rows if cache.columns else [Row()] * batch.rows
+        self._recording = cache.recording and engine.layout.forgets
+        hidden = None if all_layers or cache.recording else engine.hidden
+        self._hidden = hidden if hidden is not None and hidden.are_exact() else None
+        self._scope: Scope | None = None
+        self._rows: dict[Job, Row] = {}
+        self._found: list[tuple[Job, int, int, torch.Tensor]] = []  # Hidden states from pages.
+        self.jobs = self._make_jobs()
+        self.computed = 0
+
+    def _make_jobs(self) -> list[Job]:
+        batch, before = self._batch, self._before
+        starts = [row.length for row in before]
+        self._check_positions(starts)
+        ids = batch.ids(starts, self._engine.layout.by_column)
+        jobs = []
+        for index, (row, unread) in enumerate(zip(before, self._outputs.unread, strict=True)):
+            last = max(len(ids[index]) - 1, 0)  # No lookup includes it.
+            is_scored = self._hidden is not None and unread < last
+            skippable = last if is_scored else min(unread, last)
+            # Scorers go on from copies of one cache, and may find what another copy computed.
+            missed = row.missed and not is_scored
+            start, real = starts[index], batch.real[index]
+            jobs.append(Job([index], id(row), start, ids[index], real, skippable, missed))
+        return merge(jobs)
+
+    def _check_positions(self, starts: list[int]) -> None:
+        if not self._batch.has_positions:
+            return
+        # Transformers does this to an assistant with its own tokenizer. It only spoils a draft.
+        may_restart = self._cache.is_assistants
+        for start, positions in zip(starts, self._batch.positions, strict=True):
+            if start and positions and positions[0] == 0 and not may_restart:
+                raise InvalidArgument(
+                    f"`position_ids` start again at 0 though `cache` holds {start} tokens. "
+                    "generate() does that to a filled cache in assisted decoding, or if no prompt "
+                    "token is new; leave `cache` out, since prefixes are reused anyway"
+                )
+            if self._engine.window and positions != list(range(start, start + len(positions))):
+                raise InvalidArgument(
+                    "with `window`, pagedkv numbers the tokens itself; leave `position_ids` out"
+                )
+
+    def run(self, scope: Scope | None, drafted: int = 0) -> list[torch.Tensor | None]:
+        """Returns the last hidden state, then any others, each as [rows, columns, ...].
+
+        New tokens become prefixes within `scope`. `crop` may take back the last `drafted`.
+        """
+        cache, batch = self._cache, self._batch
+        rules = self._rules(scope, drafted)
+        self._scope = scope if rules.reuse else None
+        self._assign_rows()
+        draft = None
+        for action in schedule(self.jobs, rules):
+            if isinstance(action, LookUp):
+                self._look_up(action.job)
+            else:
+                draft = self._compute(action)
+        for job, start, stop, hidden in self._found:
+            self._outputs.take([(job, start, stop)], [hidden])
+
+        if self._recording:
+            cache.record(self._before, batch.tokens, batch.positions)
+        rows = list(self._before)
+        for job, row in self._rows.items():
+            for index in job.rows:
+                rows[index] = row
+        cache.rows, cache.columns = rows, cache.columns + batch.width
+        cache.mask, cache.draft, cache.scope = batch.mask, draft, self._scope
+        return self._outputs.finish(self._engine.layout.hidden)
+
+    def _rules(self, scope: Scope | None, drafted: int) -> Rules:
+        engine, batch, layout = self._engine, self._batch, self._engine.layout
         # Past this length the rotary frequencies follow the greatest position in a pass, so the
         # call cannot be split, and its keys are of no use to another.
         limit = engine.stable_length if engine.window is None else None
-        self._indivisible = limit is not None and batch.greatest_position + 1 >= limit
-        self._identity = None if self._indivisible else cache.identity
-        self._outputs: list[torch.Tensor | None] = []
-
-    def run(self, drafted: int) -> list[torch.Tensor | None]:
-        """Returns the last hidden state, then any others, each as [rows, kept, ...].
-
-        `crop` may take back the last `drafted` tokens afterwards.
-        """
-        cache, batch = self._cache, self._batch
-        recording = cache.recording and self._engine.layout.forgets
-        # A single step is a transaction already; several must work on forks.
-        jobs = self._make_jobs(in_place=batch.width == 1 and not recording)
-        busy = [job for job in jobs if job.ids]
-        self._find_prefixes(busy)
-        draft = None
-        if recording and drafted > 1 and len(busy) == 1:
-            job = busy[0]
-            if not self._indivisible:
-                self._advance({job: len(job.ids) - drafted})
-            draft = self._step({job: len(job.ids) - job.done}, leave_open=True)
-        else:
-            if self._engine.layout.states and self._identity is not None:
-                # Leaves a state at the furthest point that the same prompt could resume from.
-                self._advance({job: job.skippable for job in busy})
-            self._advance({job: len(job.ids) for job in busy})
-
-        if recording:
-            cache.checkpoints[cache.columns] = self._before
-        after = {member: job.row for job in jobs for member in job.members}
-        cache.rows = [after[index] for index in range(batch.rows)]
-        cache.columns += batch.width
-        cache.mask, cache.draft, cache.identity = batch.mask, draft, self._identity
-        if not self._outputs:  # Nothing but padding.
-            self._outputs = [self._blank(self._engine.layout.hidden)]
-        return [x if x is None else x.view(batch.rows, self._kept, -1) for x in self._outputs]
-
-    def _make_jobs(self, in_place: bool) -> list[_Job]:
-        jobs: dict[tuple[Row, tuple[int, ...]], _Job] = {}
-        taken: set[Row] = set()
-        for index, row in enumerate(self._before):
-            start = row.length
-            self._check_positions(index, start)
-            ids = self._batch.ids(index, start)
-            key = row, tuple(ids)
-            if key not in jobs:
-                jobs[key] = _Job(
-                    row if in_place and start and row not in taken else row.fork(), ids
-                )
-                taken.add(row)
-            job = jobs[key]
-            job.members.append(index)
-            job.wanted = max(job.wanted, len(ids) - self._first_wanted(index))
-        return list(jobs.values())
-
-    def _check_positions(self, index: int, start: int) -> None:
-        if not self._batch.has_positions:
-            return
-        positions = self._batch.positions(index)
-        if start and positions[:1] == [0]:
-            raise InvalidArgument(
-                f"`position_ids` start again at 0 though `cache` holds {start} tokens. generate() "
-                "does that to a filled cache in assisted decoding, or if no prompt token is new; "
-                "leave `cache` out, since prefixes are reused anyway"
-            )
-        if self._engine.window and positions != list(range(start, start + len(positions))):
-            raise InvalidArgument(
-                "with `window`, pagedkv numbers the tokens itself; leave `position_ids` out"
-            )
-
-    def _first_wanted(self, index: int) -> int:
-        return bisect_left(self._batch.real[index], self._batch.width - self._kept)
-
-    def _find_prefixes(self, jobs: list[_Job]) -> None:
-        """Starts each job at its longest cached prefix, which an earlier job may just have made."""
-        searching = sorted(
-            (j for j in jobs if j.row.sequence is None or (j.skippable and not j.row.missed)),
-            key=lambda job: job.ids,
+        indivisible = limit is not None and batch.greatest_position + 1 >= limit
+        if indivisible and layout.by_column and batch.is_padded:
+            raise Unservable("it has padding, and this model can neither split nor pack the rows")
+        earlier: list[int] = []
+        is_scored = not batch.first_column and self._outputs.unread[0] + 1 < len(batch.real[0])
+        if layout.states and self._hidden is not None and is_scored:
+            # Scorers try endings in turn, and a state is needed just where those part.
+            earlier = list(engine.last_prompt)
+            engine.last_prompt[:] = self.jobs[0].ids
+        return Rules(
+            reuse=scope is not None and not indivisible,
+            recurrent=bool(layout.states),
+            by_column=layout.by_column,
+            indivisible=indivisible,
+            drafted=drafted if self._recording else 0,
+            earlier_prompt=earlier,
         )
-        for job, following in zip_longest(searching, searching[1:]):
-            self._look_up(job)
-            if following is not None and self._identity is not None:
-                shared = min(_common_length(job.ids, following.ids), job.skippable)
-                if shared - job.done >= _MIN_SHARED_TOKENS:
-                    self._advance({job: shared})
 
-    def _look_up(self, job: _Job) -> None:
-        engine, start = self._engine, job.row.length
-        history = list(job.sequence.tokens) if start else []
-        if self._identity is not None and len(history) == start:
-            limit = start + job.skippable
-            # A store may hold what a process with a wider window computed.
-            scope = f"{self._identity.scope}/{engine.window}/{engine.sinks}"
-            found = engine.cache.sequence(history + job.ids, scope=scope, limit=limit)
-            job.row.missed = len(found) < limit
+    def _assign_rows(self) -> None:
+        # A single step is a transaction already. Several steps must work on forks.
+        in_place = self._batch.width == 1 and not self._recording
+        taken: set[int] = set()
+        for job in self.jobs:
+            row = self._before[job.rows[0]]
+            self._rows[job] = (
+                row if in_place and job.start and job.history not in taken else row.fork()
+            )
+            taken.add(job.history)
+
+    def _look_up(self, job: Job) -> None:
+        engine, row, scope = self._engine, self._rows[job], self._scope
+        history = row.sequence.tokens if row.sequence is not None and job.start else []
+        if scope is not None and len(history) == job.start:
+            limit = job.start + job.skippable
+            found = engine.cache.sequence(
+                history + job.ids, scope=scope.name, limit=limit if scope.is_checked else 0
+            )
+            row.missed = len(found) < limit
         else:
-            found = engine.cache.sequence()
-            job.row.missed = True
-        if len(found) > start or not start:
-            if engine.window is not None:
-                found.slide(engine.window, sinks=engine.sinks)
-            job.row.sequence, job.done = found, len(found) - start
+            found, row.missed = engine.cache.sequence(), True
+        if len(found) <= job.start and job.start:
+            return
+        row.sequence, job.done = found, len(found) - job.start
+        first = min(self._outputs.unread[index] for index in job.rows)
+        if self._hidden is not None and first < job.done:
+            hidden = self._hidden.read(found, job.start + first, len(found))
+            self._found.append((job, first, job.done, hidden))
+        if engine.window is not None:
+            found.slide(engine.window, sinks=engine.sinks)
 
-    def _advance(self, goals: dict[_Job, int]) -> None:
-        while left := {job: goal - job.done for job, goal in goals.items() if job.done < goal}:
-            self._step(left if self._indivisible else self._next_counts(left))
-
-    def _next_counts(self, left: dict[_Job, int]) -> dict[_Job, int]:
-        counts: dict[_Job, int] = {}
-        room = max(_STEP_TOKENS, len(left))
-        for job, remaining in left.items():
-            if self._engine.layout.states:
-                # Recurrent layers need rows of one length, and steps end at fixed positions.
-                count = min(remaining, _STEP_TOKENS - len(job.sequence) % _STEP_TOKENS)
-                if count != next(iter(counts.values()), count):
-                    continue
-            else:
-                count = min(remaining, room)
-            if 0 < count <= room:
-                counts[job] = count
-                room -= count
-        return counts
-
-    def _step(self, counts: dict[_Job, int], leave_open: bool = False) -> Draft | None:
+    def _compute(self, action: Compute) -> Draft | None:
         """One pass. Pieces of unequal length are packed into a single row."""
         engine, batch = self._engine, self._batch
-        tokens: list[int] = []
-        appends: dict[Sequence, Any] = {}
-        for job, count in counts.items():
-            piece, first = slice(job.done, job.done + count), job.members[0]
-            tokens += [first * batch.width + column for column in batch.real[first][piece]]
-            appends[job.sequence] = count if self._identity is None else job.ids[piece]
-        inputs = batch.gather(tokens, len(counts) if len(set(counts.values())) == 1 else 1)
-        if engine.window is not None:  # The model turns nothing at position 0; the cache does it.
-            inputs["position_ids"] = torch.zeros_like(inputs["position_ids"])
-
-        per_token = leave_open and bool(engine.layout.states)
+        pieces = [(job, job.done, job.done + count) for job, count in action.counts.items()]
+        total = sum(action.counts.values())
+        is_whole = total == batch.rows * batch.width
+        inputs = self._inputs(action, is_whole)
+        appends: dict[Any, Any] = {
+            self._rows[job].sequence: stop - start if self._scope is None else job.ids[start:stop]
+            for job, start, stop in pieces
+        }
+        first = pieces[0][0]
+        column = engine.origin + batch.first_column + first.columns[first.done]
+        per_token = action.is_draft and bool(engine.layout.states)
         step = engine.cache.step(appends, per_token=per_token)
         try:
-            model_pass = Pass(engine.layout, step, len(tokens) if per_token else 0)
+            model_pass = Pass(engine.layout, step, column, total if per_token else 0, engine.ranges)
             with serving(current.call, model_pass):
-                output = engine.forward(**inputs, **self._options, cache=self._cache)
-            model_pass.finish()
-            self._collect(counts, [output.last_hidden_state, *(output.hidden_states or ())])
-            if leave_open:
-                return Draft(step, next(iter(appends)), len(tokens))
-            step.commit()
+                output = self._forward(**inputs, cache=self._cache)
+            model_pass.finish(output)
+            if engine.hidden is not None:
+                engine.hidden.write(step, output.last_hidden_state)
+            hidden = [output.last_hidden_state, *(output.hidden_states or ())]
+            if is_whole:
+                self._outputs.take_whole(hidden)
+            else:
+                self._outputs.take(pieces, hidden)
+            if not action.is_draft:
+                step.commit()
         except BaseException:
             step.abort()
             raise
-        for job, count in counts.items():
-            job.done += count
-        return None
+        self.computed += total
+        for job, _, stop in pieces:
+            job.done = stop
+        sequence: Sequence = next(iter(appends))
+        return Draft(step, sequence, total) if action.is_draft else None
 
-    def _collect(self, counts: dict[_Job, int], outputs: list[torch.Tensor | None]) -> None:
-        """Copies the outputs that the caller reads to every row that they stand for."""
-        sources: list[int] = []
-        targets: list[int] = []
-        offset = 0
-        for job, count in counts.items():
-            for member in job.members:
-                start, stop = max(job.done, self._first_wanted(member)), job.done + count
-                origin = (member + 1) * self._kept - self._batch.width
-                sources += range(offset + start - job.done, offset + count)
-                targets += [origin + column for column in self._batch.real[member][start:stop]]
-            offset += count
-        if not self._outputs:
-            self._outputs = [x if x is None else self._blank(x[0, 0]) for x in outputs]
-        for whole, part in zip(self._outputs, outputs, strict=True):
-            if sources and whole is not None and part is not None:
-                whole[targets] = part.flatten(0, 1)[sources]
-
-    def _blank(self, like: torch.Tensor) -> torch.Tensor:
-        return like.new_zeros(self._batch.rows * self._kept, *like.shape)
+    def _inputs(self, action: Compute, is_whole: bool) -> dict[str, torch.Tensor]:
+        batch, counts = self._batch, action.counts
+        if is_whole:
+            inputs = batch.gather(None, batch.rows)
+        else:
+            tokens = [
+                job.rows[0] * batch.width + column
+                for job, count in counts.items()
+                for column in job.columns[job.done : job.done + count]
+            ]
+            inputs = batch.gather(tokens, len(counts) if len(set(counts.values())) == 1 else 1)
+        if self._engine.window is not None:
+            # The model turns nothing at position 0, and the cache does it instead.
+            inputs["position_ids"] = torch.zeros_like(inputs["position_ids"])
+        return inputs

@@ -7,19 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from tiny_models import (
+    VOCABULARY,
     assert_close,
     assert_generates_like,
     assert_same,
     build,
+    computed,
     enabled,
     from_config,
     generate,
     left_padded,
     prompt,
     stock,
+    warning_once,
+    word_tokenizer,
 )
 from transformers import DynamicCache
 
+from binding import run_python
 from pagedkv import CannotRewind, InvalidArgument, OutOfPages
 from pagedkv.transformers import enable
 
@@ -76,7 +81,7 @@ def test_training_and_scoring_run_as_without_pagedkv(implementation):
     with torch.no_grad():
         losses = [m.eval()(**batch, labels=batch["input_ids"]).loss for m in (model, reference)]
     assert losses[0] == losses[1]
-    with pytest.warns(UserWarning, match="use_cache"):
+    with warning_once("use_cache"):
         assert_generates_like(model, reference, prompt(5), use_cache=False)
     assert handle.cache.stats().lookup_tokens == 0
 
@@ -242,3 +247,86 @@ def test_sixteen_bit_models_and_storage(kind, dtype, storage):
     # No worse than twice the error of computing everything in that type without pagedkv.
     rounded = copy.deepcopy(stock(kind)).to(torch.float16 if storage else dtype)(prompt(40))
     assert (actual.logits - exact.logits).norm() < 2 * (rounded.logits - exact.logits).norm()
+
+
+def test_a_model_that_was_saved_whole_loads_where_there_is_no_pagedkv(tmp_path):
+    model, _ = enabled(build("llama"))
+    model.model.norm.register_forward_pre_hook(print)
+    expected = generate(model, prompt(9), max_new_tokens=2).sequences
+    torch.save((model, copy.deepcopy(model)), tmp_path / "models.pt")
+    script = f"""
+        import torch
+        sys.modules["pagedkv"] = None
+        for model in torch.load({str(tmp_path / "models.pt")!r}, weights_only=False):
+            assert model.config._attn_implementation == "eager"
+            output = model.generate(torch.tensor({prompt(9).tolist()}), max_new_tokens=2)
+            assert output.tolist() == {expected.tolist()}
+    """
+    run_python(script, prelude="")
+
+
+def test_leaving_with_disables():
+    model = build("llama")
+    with enable(model) as handle:
+        generate(model, prompt(9))
+        assert handle.cache.stats().cached_bytes > 0
+    assert ", disabled," in repr(handle)
+    assert type(generate(model, prompt(9)).cache) is DynamicCache
+
+
+def test_stop_strings_and_their_tokenizer():
+    words = [f"w{i}." if i % 5 == 1 else f"w{i}" for i in range(1, VOCABULARY)]
+    tokenizer = word_tokenizer(["abcdef", *words])  # Transformers encodes that word to try it out.
+    options = {"stop_strings": ["."], "tokenizer": tokenizer, "max_new_tokens": 40}
+    model, handle = enabled(stock("llama"))
+    expected = generate(stock("llama"), prompt(9), **options)
+    assert len(expected.logits) < 40
+    for _ in ("cold", "warm"):
+        assert_same(generate(model, prompt(9), **options), expected)
+    assert handle.cache.stats().hit_tokens == 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_items_in_batch": torch.tensor(5)},
+        {"cache_position": torch.arange(3)},
+        {"images": {"image": None}, "output_router_logits": False, "tracer": object()},
+        {"request_name": "first"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+@torch.no_grad()
+def test_an_argument_that_cannot_change_attention_is_served_even_with_a_held_cache(options):
+    model, _ = enabled(stock("llama"))
+    ids = prompt(12)
+    actual = model(ids[:, 9:], cache=model(ids[:, :9]).cache, **options).logits
+    assert_close(actual, stock("llama")(ids).logits[:, 9:])
+
+
+@torch.no_grad()
+def test_each_value_of_a_setting_that_the_decoder_reads_has_its_own_prefixes():
+    reference = build("llama")
+    model, _ = enabled(reference)
+    for each in model, reference:
+        layer = each.model.layers[0]
+        layer.forward = lambda x, gain=1, plain=layer.forward, **rest: plain(x * gain, **rest)
+    for gain in (1, 3, 1):
+        actual, expected = (m(prompt(9), gain=gain, logits_to_keep=1) for m in (model, reference))
+        assert_close(actual.logits, expected.logits)
+
+
+def test_guidance_which_calls_the_model_from_inside_generate():
+    model, _ = enabled(stock("llama"))
+    options = {"guidance_scale": 2.0, "negative_prompt_ids": prompt(5, seed=1)}
+    assert_generates_like(model, stock("llama"), prompt(9), **options)
+
+
+def test_a_wrapper_that_hides_logits_to_keep_gets_a_warning_until_the_next_enable():
+    model, _ = enabled(stock("llama"))
+    inner = model.forward
+    model.forward = lambda attention_mask=None, **rest: inner(attention_mask=attention_mask, **rest)
+    with warning_once("hides `logits_to_keep`"):
+        assert [computed(model, prompt(9)) for _ in range(2)] == [9, 9]
+    enable(model)
+    assert [computed(model, prompt(9)) for _ in range(2)] == [9, 1]

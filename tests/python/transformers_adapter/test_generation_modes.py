@@ -5,16 +5,20 @@ import torch
 from tiny_models import (
     CHECKED,
     HYBRIDS,
+    VOCABULARY,
     assert_close,
     assert_generates_like,
     assert_same,
+    build,
     counting_tokens,
     enabled,
     generate,
     left_padded,
     prompt,
     stock,
+    word_tokenizer,
 )
+from transformers import DynamicCache
 
 from pagedkv.transformers._self_check import CHECKED_TYPES
 
@@ -115,3 +119,34 @@ def test_prompts_longer_than_one_step(kind):
     model, _ = enabled(stock(kind))
     batch = left_padded([prompt(700), prompt(530, seed=1), prompt(2, seed=2)])
     assert_generates_like(model, stock(kind), **batch, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize("kind", ["llama", "mistral", *HYBRIDS])
+def test_an_assistant_with_a_tokenizer_of_its_own(kind, reuse):
+    words = [f"w{i}" for i in range(VOCABULARY)]
+    options = {
+        "tokenizer": word_tokenizer(words),
+        "assistant_tokenizer": word_tokenizer(words[:1] + words[:15:-1]),
+        "max_new_tokens": 30,
+    }
+    model, _ = enabled(stock("llama"))
+    assistant, _ = enabled(build(kind, vocab_size=VOCABULARY - 15), reuse=reuse)
+    assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
+    for seed in range(3):
+        ids = prompt(25, seed)
+        actual = generate(model, ids, assistant_model=assistant, **options)
+        assert_same(actual, generate(stock("llama"), ids, max_new_tokens=30))
+
+
+@pytest.mark.parametrize("kind", ["mistral", *HYBRIDS])
+@torch.no_grad()
+def test_a_recording_cache_goes_back_to_any_token(kind):
+    model, _ = enabled(stock(kind))
+    ids, cache = prompt(60), DynamicCache(config=model.config)
+    cache.activate_past_recording()
+    for start, stop, drop in (0, 40, 0), (40, 50, 3), (47, 60, 35):
+        actual = model(ids[:, start:stop], cache=cache, logits_to_keep=1).logits
+        assert_close(actual, stock(kind)(ids[:, :stop]).logits[:, -1:])
+        cache.crop(-drop)
+    assert_close(model(ids[:, 25:], cache=cache).logits, stock(kind)(ids).logits[:, 25:])

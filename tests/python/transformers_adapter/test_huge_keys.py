@@ -27,7 +27,9 @@ def divergence(reference, **storage):
 def test_the_advised_formats_keep_the_next_token_and_the_others_stay_finite(reference):
     advised = divergence(reference, format="float16", value_format="int8")
     int8 = divergence(reference, format="int8")
-    others = [divergence(reference, format=f) for f in ("float8_e4m3", "float8_e5m2", "int4")]
+    with pytest.warns(UserWarning, match="layer 0 has a key .* float8_e4m3 holds at most 448"):
+        divergence(reference, format="float8_e4m3")
+    others = [divergence(reference, format=f) for f in ("float8_e5m2", "int4")]
     assert advised < 1e-3
     assert int8 < 0.05
     assert int8 < others[-1] / 10

@@ -1,4 +1,4 @@
-"""Model types that are not listed get a self-check. Multimodal ones are served by their decoder."""
+"""Model types that are not listed. Multimodal ones are served by their decoder."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from tiny_models import (
     assert_generates_like,
     assert_same,
     build,
+    computed,
     counting_tokens,
     enabled,
     from_config,
@@ -16,13 +17,9 @@ from tiny_models import (
     left_padded,
     prompt,
     stock,
+    warning_once,
 )
 from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.models.granite import modeling_granite
-from transformers.models.qwen3_next import modeling_qwen3_next
-
-from pagedkv import InvalidArgument
-from pagedkv.transformers import enable
 
 UNLISTED = {
     "gpt_neox": {},
@@ -52,32 +49,6 @@ def test_an_unlisted_type_that_passes_the_self_check_is_served(kind):
     for _ in ("cold", "warm"):
         assert_generates_like(model, reference, **left_padded([prompt(20), prompt(4)]), num_beams=2)
     assert handle.cache.stats().hit_tokens > 0
-
-
-def test_the_self_check_catches_attention_that_does_more_than_it_says(monkeypatch):
-    plain = modeling_granite.eager_attention_forward
-
-    def favouring_recent_keys(module, q, k, v, mask, **options):
-        return plain(module, q, k, v, mask + 0.1 * torch.arange(k.shape[2]), **options)
-
-    model = build("granite")
-    enable(model).disable()
-    monkeypatch.setattr(modeling_granite, "eager_attention_forward", favouring_recent_keys)
-    with pytest.raises(InvalidArgument, match=r"GraniteForCausalLM.*self-check"):
-        enable(model)
-
-
-def test_the_self_check_catches_a_recurrent_layer_that_restarts_in_each_chunk(monkeypatch):
-    plain = modeling_qwen3_next.torch_chunk_gated_delta_rule
-
-    def forgetful(*arguments, **options):
-        return plain(*arguments, **options | {"initial_state": None})
-
-    model = build("qwen3_next", **CHECKED["qwen3_5_text"], mlp_only_layers=[0, 1])
-    enable(model).disable()
-    monkeypatch.setattr(modeling_qwen3_next, "torch_chunk_gated_delta_rule", forgetful)
-    with pytest.raises(InvalidArgument, match=r"qwen3_next.*self-check"):
-        enable(model)
 
 
 @torch.no_grad()
@@ -133,7 +104,7 @@ def test_the_same_placeholders_with_another_image_are_not_reused():
     assert prompt_tokens == [25, 25, 1]
 
 
-def test_multimodal_gemma3_is_served_for_text_and_refused_for_images():
+def test_multimodal_gemma3_is_served_for_text_and_left_to_stock_for_images():
     vision = {
         "num_hidden_layers": 1,
         "hidden_size": 16,
@@ -152,5 +123,70 @@ def test_multimodal_gemma3_is_served_for_text_and_refused_for_images():
         assert_generates_like(model, reference, **batch, token_type_ids=types)
     assert handle.cache.stats().hit_tokens == 19 + 4
     ids, image = around_an_image(), torch.randn(1, 3, 8, 8)
-    with pytest.raises(InvalidArgument, match="image tokens"):
-        generate(model, ids, pixel_values=image, token_type_ids=(ids == IMAGE).long())
+    inputs = {"pixel_values": image, "token_type_ids": (ids == IMAGE).long()}
+    with warning_once("image tokens"):
+        assert_generates_like(model, reference, ids, **inputs)
+
+
+def test_chameleon_is_served_for_text_though_generate_passes_it_no_images():
+    vq = {"base_channels": 32, "channel_multiplier": [1], "embed_dim": 8, "latent_channels": 8}
+    config = AutoConfig.for_model(
+        "chameleon", **COMMON, vocabulary_map={"<image>": IMAGE}, vq_config=vq
+    )
+    reference = from_config(config, AutoModelForImageTextToText)
+    model, handle = enabled(reference)
+    for _ in ("cold", "warm"):
+        assert_generates_like(model, reference, prompt(20).clamp(max=90))
+    assert handle.cache.stats().hit_tokens == 19
+
+
+BART = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+BY_COLUMN = {
+    # Its queries grow with the length that its cache reports.
+    "llama4_text": {
+        "attention_chunk_size": None,
+        "layer_types": ["full_attention"] * 2,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 48,
+        "head_dim": 8,
+        "floor_scale": 16,
+        "attn_scale": 0.5,
+    },
+    # It takes its positions from that length.
+    "bart": BART | {"init_std": 0.25, "forced_eos_token_id": None},
+}
+
+
+@pytest.mark.parametrize("kind", BY_COLUMN)
+def test_a_model_that_asks_its_cache_for_the_length_is_told_where_each_piece_begins(kind):
+    reference = build(kind, **BY_COLUMN[kind])
+    model, handle = enabled(reference)
+    text = prompt(1100)
+    holed = {"attention_mask": (torch.arange(40)[None] % 7 != 3).long()}
+    padded = left_padded([text[:, :50], text[:, :30], prompt(41, seed=1)])
+    for inputs in ({"input_ids": text[:, :45]}, {"input_ids": text}, padded, padded):
+        assert_generates_like(model, reference, **inputs, max_new_tokens=3)
+    assert_generates_like(model, reference, text[:, :40], **holed)
+    assert handle.cache.stats().hit_tokens >= 45 + 49 + (49 + 29 + 40)
+
+
+def test_an_effect_that_starts_past_the_configured_length_is_served_too():
+    settings = {"max_position_embeddings": 64, "floor_scale": 600}
+    reference = build("llama4_text", **BY_COLUMN["llama4_text"] | settings)
+    model, _ = enabled(reference)
+    batch = left_padded([prompt(700), prompt(650, seed=1)])
+    assert_generates_like(model, reference, **batch, max_new_tokens=2)
+
+
+def test_a_model_that_asks_for_the_length_and_ignores_it_reuses_past_any_padding():
+    model, _ = enabled(build("opt", **UNLISTED["opt"]))
+    generate(model, prompt(20))
+    assert computed(model, **left_padded([prompt(20), prompt(30, seed=1)])) == 1 + 30
+
+
+def test_a_window_that_only_stocks_cache_applies_gets_a_warning():
+    reference = build("llama", sliding_window=8)
+    with warning_once("sliding_window=8.*differ from stock's"):
+        model, _ = enabled(reference)
+    assert_same(generate(model, prompt(20)), generate(reference, prompt(20), use_cache=False))

@@ -10,23 +10,17 @@ from tiny_models import (
     assert_generates_like,
     assert_same,
     build,
+    computed,
     counting_tokens,
     enabled,
     generate,
     left_padded,
     prompt,
     stock,
+    warning_once,
 )
 
-from pagedkv import InvalidArgument
 from pagedkv.transformers import enable
-
-
-def computed(model, input_ids=None, **options):
-    """The tokens that go through the model for the prompt alone."""
-    with counting_tokens(model) as passes:
-        generate(model, input_ids, max_new_tokens=1, **options)
-    return sum(passes)
 
 
 def with_ending(opening, seed):
@@ -190,15 +184,17 @@ def test_a_cache_continued_under_other_weights_offers_nothing_more():
         lambda mlp: mlp.register_forward_pre_hook(lambda _m, x: x[0] * 2),
     ],
 )
-def test_a_hook_that_changes_activations_needs_reuse_turned_off(steer):
+def test_a_hook_that_changes_activations_runs_as_stock_unless_reuse_is_off(steer):
     reference = build("llama")
     model, _ = enabled(reference)
     generate(model, prompt(20))
-    with steer(model.model.layers[0].mlp), pytest.raises(InvalidArgument, match="hook on LlamaMLP"):
-        generate(model, prompt(30))
+    steered = steer(model.model.layers[0].mlp), steer(reference.model.layers[0].mlp)
+    with steered[0], steered[1], warning_once("hook on LlamaMLP"):
+        for _ in range(2):
+            assert_generates_like(model, reference, prompt(30))
     assert_generates_like(model, reference, prompt(30))
-    for steered in (model, reference):
-        steer(steered.model.layers[0].mlp)
+    for each in (model, reference):
+        steer(each.model.layers[0].mlp)
     enable(model, reuse=False)
     assert_generates_like(model, reference, prompt(30))
 
@@ -227,8 +223,11 @@ def on_every_mlp(module, _inputs, out):
 def test_steering_is_noticed_on_a_prompt_that_is_cached(steer):
     model, _ = enabled(stock("llama"))
     generate(model, prompt(20))
-    with steer(model.model.layers[0]), pytest.raises(InvalidArgument, match="changes activations"):
-        generate(model, prompt(20))
+    reference = build("llama")
+    with steer(reference.model.layers[0]):
+        expected = generate(reference, prompt(20))
+    with steer(model.model.layers[0]), warning_once("changes activations"):
+        assert_same(generate(model, prompt(20)), expected)
     assert_generates_like(model, stock("llama"), prompt(20))
 
 
@@ -285,3 +284,14 @@ def test_rotary_scaling_that_depends_on_length(kind, settings):
         assert_generates_like(model, reference, text[:, :length])
     assert_generates_like(model, reference, **left_padded([text[:, :8], text[:, :30]]))
     assert handle.cache.stats().hit_tokens > 0
+
+
+def test_a_hook_on_the_decoder_itself_sees_every_column():
+    outputs = []
+    reference = build("llama")
+    model, _ = enabled(reference)
+    generate(model, prompt(20))
+    for each in model, reference:
+        each.model.register_forward_hook(lambda _m, _x, out: outputs.append(out.last_hidden_state))
+        generate(each, prompt(20), max_new_tokens=1)
+    assert_close(*outputs)

@@ -1,6 +1,4 @@
-"""What cannot be served exactly is refused by name, and the model goes on working."""
-
-import copy
+"""What neither pagedkv nor stock can run is refused by name, and the model goes on working."""
 
 import pytest
 import torch
@@ -10,17 +8,15 @@ from tiny_models import (
     enabled,
     from_config,
     generate,
-    left_padded,
     prompt,
     stock,
 )
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, StaticCache
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from pagedkv import InvalidArgument
 from pagedkv.transformers import enable
 
 IDS = prompt(6)
-RIGHT_PADDED = {name: x.flip(1) for name, x in left_padded([prompt(3), IDS]).items()}
 
 
 def continued(model, **options):
@@ -34,18 +30,9 @@ def with_gradients(model):
 
 
 CALLS = [
-    ("output_attentions", lambda m: generate(m, IDS, output_attentions=True)),
-    ("right padding", lambda m: generate(m, **RIGHT_PADDED)),
-    ("cache_implementation", lambda m: generate(m, IDS, cache_implementation="static")),
-    ("paged", lambda m: generate(m, IDS, cache_implementation="paged")),
-    ("assistant_early_exit", lambda m: generate(m, IDS, assistant_early_exit=1)),
-    ("StaticCache", lambda m: m(IDS, cache=StaticCache(m.config, max_cache_len=16))),
-    ("filled without pagedkv", lambda m: m(IDS, cache=stock("llama")(IDS).cache)),
+    ("output_attentions.*held by pagedkv", lambda m: continued(m, output_attentions=True)),
+    ("prepared mask", lambda m: continued(m, attention_mask=torch.zeros(1, 1, 1, 7))),
     ("another model", lambda m: m(IDS, cache=enabled(stock("llama"))[0](IDS).cache)),
-    ("prepared mask", lambda m: m(IDS, attention_mask=torch.zeros(1, 1, 6, 6))),
-    ("is_causal", lambda m: m(IDS, is_causal=False)),
-    ("cu_seq_lens_q", lambda m: m(IDS, cu_seq_lens_q=torch.tensor([0, 2, 6]))),
-    ("training mode", lambda m: generate(m.train(), IDS)),
     ("no_grad", with_gradients),
     (r"attention_mask.*\(1, 7\)", lambda m: continued(m, attention_mask=torch.ones(1, 1))),
     ("same cached columns", lambda m: continued(m, attention_mask=torch.arange(7)[None] != 2)),
@@ -70,37 +57,18 @@ def test_a_call_is_refused_by_name(message, call):
     assert_generates_like(model.eval(), stock("llama"), IDS, max_new_tokens=2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "change"),
-    [
-        ("llama", lambda m: m.bfloat16()),
-        ("llama", lambda m: m.model.layers.pop(1)),
-        ("mistral", lambda m: setattr(m.config, "sliding_window", 3)),
-        (
-            "deepseek_v3",
-            lambda m: setattr(
-                a := m.model.layers[0].self_attn, "kv_b_proj", torch.nn.Sequential(a.kv_b_proj)
-            ),
-        ),
-    ],
-)
-def test_a_model_whose_shape_changed_must_be_enabled_again(kind, change):
-    model, _ = enabled(stock(kind))
-    change(model)
-    with pytest.raises(InvalidArgument, match=r"enable\(\) again"):
-        generate(model, IDS)
-    handle = enable(model)
-    generate(model, IDS)
-    assert handle.cache.stats().cached_bytes > 0
-
-
 def t5():
     config = AutoConfig.for_model("t5", vocab_size=32, d_model=8, d_ff=8, num_layers=1, d_kv=4)
     return from_config(config, AutoModelForSeq2SeqLM)
 
 
 MODELS = [
-    ("bloom", lambda: build("bloom")),
+    ("bloom.*attention with code of its own", lambda: build("bloom")),
+    ("mpt.*attention with code of its own", lambda: build("mpt")),
+    (
+        "gpt_neo.*attention with code of its own",
+        lambda: build("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
+    ),
     (
         "chunked_attention",
         lambda: build("llama4_text", num_local_experts=2, intermediate_size_mlp=8),
@@ -117,8 +85,9 @@ MODELS = [
 @pytest.mark.parametrize(("message", "make"), MODELS, ids=[message for message, _ in MODELS])
 def test_a_model_is_refused_by_name_and_left_unchanged(message, make):
     model = make().train()
-    with pytest.raises(InvalidArgument, match=message):
+    with pytest.raises(InvalidArgument, match=message) as refusal:
         enable(model)
+    assert "Error" not in str(refusal.value)
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
     if hasattr(model, "config"):
         assert model.config._attn_implementation == "eager"
@@ -132,22 +101,13 @@ def test_a_model_is_refused_by_name_and_left_unchanged(message, make):
         ("window='8'", {"window": "8"}),
         ("memory", {"memory": "plenty"}),
         ("page_size", {"page_size": 0}),
+        ("`keep_hidden` unused", {"keep_hidden": True, "reuse": False}),
         ("follows the model's device", {"device": "external"}),
     ],
 )
 def test_an_option_is_refused_by_name(message, options):
     with pytest.raises(InvalidArgument, match=message):
         enable(build("llama"), **options)
-
-
-@pytest.mark.parametrize("passed", [False, True])
-def test_early_exit_in_a_generation_config_is_refused_before_layers_are_cut_off(passed):
-    model, _ = enabled(stock("llama"))
-    config = copy.deepcopy(model.generation_config) if passed else model.generation_config
-    config.update(assistant_early_exit=1, max_new_tokens=4)
-    with pytest.raises(InvalidArgument, match="assistant_early_exit"):
-        model.generate(IDS, generation_config=config if passed else None)
-    assert model.config.num_hidden_layers == 2
 
 
 def test_flash_attention_is_refused_with_the_remedy():
@@ -165,3 +125,30 @@ def test_an_unknown_option_is_named_and_a_scale_reaches_the_layers():
         enable(build("llama"), pagesize=4)
     with pytest.raises(InvalidArgument, match="key_scale is -1"):
         enable(build("llama"), format="float8_e4m3", key_scale=-1)
+
+
+def test_a_trial_that_breaks_is_refused_in_plain_words_and_keeps_its_cause():
+    model = build("llama")
+    model.model.norm.forward = lambda x: x[99]
+    with pytest.raises(InvalidArgument, match="did not get through a trial") as refusal:
+        enable(model)
+    assert isinstance(refusal.value.__cause__, IndexError)
+
+
+def test_with_a_window_nothing_is_left_to_stock():
+    model, _ = enabled(stock("llama"), window=16)
+    with pytest.raises(InvalidArgument, match=r"output_attentions.*stock has no `window`"):
+        generate(model, IDS, output_attentions=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("what", "option"), [("key", "format"), ("value", "value_format")])
+def test_what_float16_cannot_hold_is_an_error_that_names_the_layer(what, option, dtype):
+    reference = build("llama").to(dtype)
+    getattr(reference.model.layers[1].self_attn, what[0] + "_proj").weight.data[3] *= 1e6
+    model, handle = enabled(reference, format="float16")
+    with pytest.raises(InvalidArgument, match=f"layer 1 has a {what} .* {option}='bfloat16'"):
+        generate(model, IDS)
+    assert handle.cache.stats().cached_bytes == 0
+    enable(model, **{"format": "float16", option: "bfloat16"})
+    assert torch.stack(generate(model, IDS).logits).isfinite().all()

@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import re
+import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from pagedkv.transformers import enable
 
@@ -130,3 +133,28 @@ def counting_tokens(model):
 
     with patch.object(final_norm, "forward", count):  # A new hook would start with no prefixes.
         yield counts
+
+
+@contextmanager
+def warning_once(pattern):
+    """Expects one warning from pagedkv, and no second."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(warning.message) for warning in caught if "pagedkv" in str(warning.message)]
+    assert len(messages) == 1 and re.search(pattern, messages[0]), messages
+
+
+def computed(model, input_ids=None, **options):
+    """The tokens that go through the model for the prompt alone."""
+    with counting_tokens(model) as passes:
+        generate(model, input_ids, max_new_tokens=1, **options)
+    return sum(passes)
+
+
+def word_tokenizer(words):
+    """Its ids are the places of these words, which are separated by spaces."""
+    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, words[0])
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=words[0])

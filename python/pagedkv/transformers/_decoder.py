@@ -1,0 +1,115 @@
+"""Serves a call of the decoder: checks it, finds its scope, and runs it as a request."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.utils.generic import is_flash_attention_requested
+
+from pagedkv.transformers._arguments import DecoderArguments, option
+from pagedkv.transformers._batch import Batch
+from pagedkv.transformers._cache import PagedCache, Row, adopting
+from pagedkv.transformers._device import device_of
+from pagedkv.transformers._dispatch import Call, CausalMask, routed, serving
+from pagedkv.transformers._engine import Engine
+from pagedkv.transformers._errors import ModelChanged, Unservable
+from pagedkv.transformers._generation import Generation, right_padding
+from pagedkv.transformers._hooks import has_per_row_adapters
+from pagedkv.transformers._members import Members
+from pagedkv.transformers._outputs import Reads
+from pagedkv.transformers._patch import parameters_of
+from pagedkv.transformers._request import Request
+from pagedkv.transformers._scopes import FixedScopes, Scope
+from pagedkv.transformers._training import without_noise
+
+
+class PagedDecoder:
+    """Without `scopes`, nothing is reused."""
+
+    def __init__(self, members: Members, engine: Engine, scopes: FixedScopes | None) -> None:
+        self.module, self.engine, self.scopes = members.decoder, engine, scopes
+        self.on_tokens: Callable[[int, int], None] | None = None  # Gets those computed and reused.
+        self._members = members
+        self._stock = self.module.forward
+        self._parameters = frozenset(parameters_of(self.module, "forward"))
+        self._dtype, self._device = self.module.dtype, self.module.device
+        # A store may hold what a process with a wider window computed.
+        self._variant = f"/{engine.window}/{engine.sinks}" + "/by column" * engine.layout.by_column
+
+    def check_model(self) -> None:
+        """Comes before each new request."""
+        if not self._members.are_current():
+            self._members = Members(self.module)
+        dtype, device = self.module.dtype, device_of(self._members.parameters)
+        if (dtype, device) != (self._dtype, self._device):
+            raise ModelChanged(
+                f"the model moved from {self._dtype} on {self._device} to {dtype} on {device}"
+            )
+        if is_flash_attention_requested(self.module.config):
+            raise ModelChanged("the model was set to FlashAttention")
+        if has_per_row_adapters(self._members):
+            raise Unservable("its adapters differ by row or by token, as with `adapter_names`")
+
+    def run(
+        self,
+        named: dict[str, Any],
+        forward: Callable[..., Any],
+        call: Call,
+        generation: Generation | None,
+    ) -> Any:
+        config = self.module.config
+        arguments = DecoderArguments.of(named, self._parameters, config)
+        all_layers = bool(arguments.options["output_hidden_states"])
+        mask = named.get("attention_mask")
+        if isinstance(mask, dict | CausalMask):  # A multimodal wrapper has made the masks.
+            mask = call.attention_mask
+        forward = functools.partial(forward, **arguments.options)
+        with adopting(named.get("cache"), self, config.num_hidden_layers) as cache:
+            cache.settle()
+            batch = Batch(arguments.inputs, mask, cache)
+            is_count = isinstance(call.logits_to_keep, int)
+            count = int(call.logits_to_keep) if is_count else 0
+            if count == 1 and batch.has_right_padding:
+                raise right_padding()
+            if all_layers or self.module._forward_hooks:  # A hook may read any column.
+                reads = Reads.of(0, batch, full_width=True)
+            else:
+                reads = Reads.of(call.logits_to_keep, batch, call.head_reads_all)
+            if not cache.columns:
+                cache.is_assistants = generation is not None and generation.is_assistant
+                forward = without_noise(forward, self._members)
+            request = Request(self.engine, cache, batch, reads, forward, all_layers)
+            scope = self._scope(cache, request, self._variant + arguments.variant, generation)
+            last, *others = request.run(scope, drafted=min(count or batch.width, batch.width))
+        if self.on_tokens is not None:
+            self.on_tokens(request.computed, sum(map(len, batch.real)) - request.computed)
+        output = self.engine.layout.output_type(
+            last_hidden_state=last, cache=cache, hidden_states=tuple(others) or None
+        )
+        return output if option(named, config, "return_dict", default=True) else output.to_tuple()
+
+    def _scope(
+        self, cache: PagedCache, request: Request, variant: str, generation: Generation | None
+    ) -> Scope | None:
+        if self.scopes is None:
+            return None
+        if cache.columns:
+            holds = cache.scope is not None and self.scopes.holds(cache.scope, variant)
+            return cache.scope if holds else None
+        outlook = None if generation is None else generation.outlook
+        return self.scopes.open(self._members, [job.ids for job in request.jobs], variant, outlook)
+
+    @torch.no_grad()
+    def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:
+        config = self.module.config
+        cache = PagedCache(self, config.num_hidden_layers)
+        ids, positions = torch.tensor(history, device=self._device).T[:, None]
+        batch = Batch({"input_ids": ids, "position_ids": positions}, None, cache)
+        if self.scopes is None or (scope and not self.scopes.holds(scope, self._variant)):
+            scope = None
+        forward = functools.partial(self._stock, use_cache=True, return_dict=True)
+        reads = Reads.of(1, batch, full_width=False)
+        with routed(config), serving(Call(self)):
+            Request(self.engine, cache, batch, reads, forward).run(scope)
+        return cache.rows

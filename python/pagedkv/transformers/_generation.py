@@ -1,0 +1,75 @@
+"""What a call of `generate` tells the calls of the model that it makes."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._scopes import Outlook
+
+
+@dataclass
+class Generation:
+    model: Any
+    outlook: Outlook
+    is_assistant: bool
+    is_stock: bool = False  # All its calls are left to stock Transformers.
+
+
+class _Current(threading.local):
+    generation: Generation | None = None
+
+
+_current = _Current()
+
+
+def generation_of(model: Any) -> Generation | None:
+    """The innermost call of `generate` on this thread, if it is this model's."""
+    generation = _current.generation
+    return generation if generation is not None and generation.model is model else None
+
+
+def _setting(model: Any, named: dict[str, Any], name: str) -> Any:
+    if name in named:
+        return named[name]
+    value = getattr(named.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if value is None else value
+
+
+def check_settings(model: Any, named: dict[str, Any]) -> None:
+    """Finds the obstacles that the first call of the model would not show."""
+    if named.get("cache_implementation") == "paged":
+        raise Unservable("cache_implementation='paged' is Transformers' own cache")
+    if _setting(model, named, "assistant_early_exit") is not None:
+        raise Unservable(
+            "`assistant_early_exit` skips layers that pagedkv must fill; use an `assistant_model`"
+        )
+    mask = named.get("attention_mask")
+    is_chunked = _setting(model, named, "prefill_chunk_size") is not None
+    if is_chunked and mask is not None and mask.ndim == 2 and mask[mask[:, -1] == 0].any():
+        raise right_padding()
+
+
+def right_padding() -> Unservable:
+    return Unservable(
+        "`attention_mask` has right padding, so the next token would be predicted from padding; "
+        "tokenize with padding_side='left'"
+    )
+
+
+@contextmanager
+def generating(model: Any, named: dict[str, Any]) -> Iterator[Generation]:
+    outer = _current.generation
+    with ExitStack() as afterwards:
+        outlook = Outlook(_setting(model, named, "max_new_tokens"), afterwards.callback)
+        if _setting(model, named, "prefill_chunk_size") is not None:
+            outlook = Outlook(None, None)  # The first chunk says too little about the prompt.
+        generation = Generation(model, outlook, bool(_setting(model, named, "is_assistant")))
+        generation.is_stock = outer is not None and outer.model is model and outer.is_stock
+        _current.generation = generation
+        try:
+            yield generation
+        finally:
+            _current.generation = outer

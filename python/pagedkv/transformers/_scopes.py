@@ -1,0 +1,152 @@
+"""Gives each request the scope of the model's present state, and decides when to read the weights.
+
+Only a checksum shows that the weights are those that made a prefix, and it takes about as long as
+a token. A prompt that opens like no earlier one has no prefix to find, so it need not wait:
+
+- In `generate`, its tokens go under the last scope, and the checksum follows the last token. If
+  that shows a change, the scope holds wrong keys, and is never used again.
+- A call that is hardly more work than the checksum keeps nothing. If its opening comes again, it is
+  no longer new.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pagedkv.transformers._hooks import HookGuard
+from pagedkv.transformers._identity import Checksum, Identity, Surroundings
+from pagedkv.transformers._members import Members
+from pagedkv.transformers._plan import MIN_SHARED_TOKENS
+
+_SMALL_MODEL_BYTES = 16 << 20  # Reading this takes no longer than deciding whether to.
+_REMEMBERED_OPENINGS = 1 << 16
+# Work is counted in reads of the weights. A new token takes one, as do this many prompt tokens.
+_PROMPT_TOKENS_PER_READ = 8
+_READS_WORTH_KEEPING = 8
+
+
+@dataclass(eq=False)
+class Scope:
+    """One request's share of the prefix index."""
+
+    name: str
+    variant: str  # What sets its results apart, besides the model.
+    identity: Identity | None = None
+    is_checked: bool = True  # Until then nothing may be found in it.
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a call of `generate` says about the decoder calls that are to come."""
+
+    new_tokens: int | None  # At most.
+    defer: Callable[[Callable[[], None]], None] | None  # Runs a function after the last of them.
+
+
+class FixedScopes:
+    """For a model that cannot change, as during the self-check."""
+
+    def open(
+        self, members: Members, prompts: list[list[int]], variant: str, outlook: Outlook | None
+    ) -> Scope | None:
+        """The scope of a new request, or None if its tokens are not to be kept."""
+        return Scope(variant, variant)
+
+    def holds(self, scope: Scope, variant: str) -> bool:
+        """Whether a request's next tokens still belong in its scope."""
+        return scope.variant == variant
+
+    def release(self) -> None:
+        """Undoes what was done to the model."""
+
+
+class Scopes(FixedScopes):
+    def __init__(self, members: Members, *, frozen: bool, has_stores: bool) -> None:
+        self._frozen, self._device = frozen, members.decoder.device
+        self._members, self._hooks = members, HookGuard(members)
+        size = sum(parameter.numel() * parameter.element_size() for parameter in members.parameters)
+        # A store may hold any opening, and what has gone there cannot be taken back.
+        self._may_wait = size > _SMALL_MODEL_BYTES and not has_stores
+        self._lock = threading.Lock()
+        self._openings: dict[int, None] = {}  # Their hashes, the oldest first.
+        self._retired: Counter[str] = Counter()
+        self._last: tuple[Identity, str] | None = None
+        if frozen or self._may_wait:
+            self._read(members, self._surroundings())
+
+    def open(
+        self, members: Members, prompts: list[list[int]], variant: str, outlook: Outlook | None
+    ) -> Scope | None:
+        if members is not self._members:
+            self._members, self._hooks = members, HookGuard(members)
+        surroundings, last = self._surroundings(), self._last
+        if surroundings.hooks:
+            self._hooks.watch()
+        elif self._may_wait and self._note_openings(prompts):
+            if not self._frozen and not _is_worth_keeping(prompts, outlook):
+                return None
+            seems_same = last and last[0].surroundings == surroundings and last[0].holds()
+            if last and seems_same and outlook is not None and outlook.defer is not None:
+                scope = self._scope(*last, variant)
+                scope.is_checked = False
+                outlook.defer(lambda: self._check(scope, last[1]))
+                return scope
+        return self._scope(*self._read(members, surroundings), variant)
+
+    def holds(self, scope: Scope, variant: str) -> bool:
+        identity = scope.identity
+        assert identity is not None
+        surroundings = self._surroundings()
+        if scope.variant != variant or identity.surroundings != surroundings:
+            return False
+        return identity.holds()
+
+    def release(self) -> None:
+        self._hooks.release()
+
+    def _surroundings(self) -> Surroundings:
+        return Surroundings.now(self._device, self._hooks.keys())
+
+    def _scope(self, identity: Identity, name: str, variant: str) -> Scope:
+        return Scope(name + "'" * self._retired[name] + variant, variant, identity)
+
+    def _read(self, members: Members, surroundings: Surroundings) -> tuple[Identity, str]:
+        checksum = self._last[0].checksum if self._frozen and self._last else None
+        if checksum is None or not checksum.seems_current(members):
+            checksum = Checksum(members)
+        identity = Identity(members, checksum, surroundings)
+        self._last = last = identity, identity.name()
+        return last
+
+    def _check(self, scope: Scope, assumed: str) -> None:
+        identity = scope.identity
+        assert identity is not None
+        try:
+            if identity.members.are_current():
+                scope.is_checked = self._read(identity.members, identity.surroundings)[1] == assumed
+        finally:  # An interrupted check has shown nothing.
+            if not scope.is_checked:
+                with self._lock:
+                    self._retired[assumed] += 1
+
+    def _note_openings(self, prompts: list[list[int]]) -> bool:
+        """Returns whether none of them opens like an earlier prompt, or like another of them."""
+        are_new = True
+        with self._lock:
+            for ids in prompts:
+                opening = tuple(ids[:MIN_SHARED_TOKENS])
+                # An earlier prompt may have been shorter than an opening.
+                starts = (hash(opening[: length + 1]) for length in range(len(opening)))
+                are_new = are_new and self._openings.keys().isdisjoint(starts)
+                self._openings.pop(hash(opening), None)
+                self._openings[hash(opening)] = None
+            while len(self._openings) > _REMEMBERED_OPENINGS:
+                del self._openings[next(iter(self._openings))]
+        return are_new
+
+
+def _is_worth_keeping(prompts: list[list[int]], outlook: Outlook | None) -> bool:
+    new_tokens = 1 if outlook is None else outlook.new_tokens
+    reads = sum(map(len, prompts)) / _PROMPT_TOKENS_PER_READ
+    return new_tokens is None or reads + new_tokens - 1 >= _READS_WORTH_KEEPING
