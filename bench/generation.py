@@ -21,6 +21,7 @@ _NEW_TOKENS = 64
 _ROUND_TOKENS = 16
 _KEPT_LOGITS = 2048
 STOCK = "stock Transformers"
+_EXACT = "float32 weights"
 _REPEATED = "a repeated DynamicCache"
 
 
@@ -101,6 +102,7 @@ class _Bench:
         format: str,
         rival: str,
         runs: dict[str, tuple[list[float], Script]],
+        expected: Script | None = None,
         **targets: float,
     ) -> None:
         session, (ours, our_script), (theirs, their_script) = (
@@ -108,7 +110,7 @@ class _Bench:
             runs[format],
             runs[rival],
         )
-        error = relative_error(our_script.logits(), their_script.logits())
+        error = relative_error(our_script.logits(), (expected or their_script).logits())
         if session.check(f"{case}: {format}", error, tolerance(format)):
             case += "" if self._full else "-short"
             session.timing(case, self._work, OURS, format, ours, storage=format, error=error)
@@ -144,11 +146,13 @@ class _Bench:
                 sides[format] = functools.partial(sample, format, model)
             for side in sides.values():
                 side()
-            seconds = self._session.interleave(sides)
+            seconds = self._session.interleave(sides, least=11)
+        if self._weights != "float32":  # Stock's own rounding would add to the distance.
+            sample(_EXACT, load(self._session))
         runs = {side: (seconds[side], scripts[side]) for side in sides}
         self._record_rival(case, STOCK, seconds[STOCK])
         for format in self._formats:
-            self._compare(case, format, STOCK, runs, at_least=1.5, aim=2)
+            self._compare(case, format, STOCK, runs, scripts.get(_EXACT), at_least=1.5, aim=2)
 
     def _samples_once(self, model: Any, *, repeat: bool = False) -> tuple[list[float], Script]:
         script = Script(self._tokens)

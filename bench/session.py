@@ -136,10 +136,12 @@ class Session:
     def progress(self, message: str) -> None:
         print(f"{self.suite}: {message}", file=sys.stderr, flush=True)
 
-    def interleave(self, sides: Mapping[Key, Callable[[], float]]) -> dict[Key, list[float]]:
+    def interleave(
+        self, sides: Mapping[Key, Callable[[], float]], least: int = 5
+    ) -> dict[Key, list[float]]:
         """Calls the sides, which return seconds, once a round in shuffled order."""
-        least, patience = (3, 1.5) if self.options.quick else (5, 5.0)
-        least, most = self.options.rounds or least, self.options.rounds or _MAX_ROUNDS
+        least, patience = (3, 1.5) if self.options.quick else (least, 5.0)
+        least, most = self.options.rounds or least, self.options.rounds or max(least, _MAX_ROUNDS)
         seconds: dict[Key, list[float]] = {key: [] for key in sides}
         shuffle, deadline = random.Random(0), time.monotonic() + patience
         for done in range(most):

@@ -118,9 +118,7 @@ class Adapter:
         if isinstance(cache, PagedCache):
             if torch.is_grad_enabled():
                 raise Unservable("gradients cannot flow through pages; use torch.no_grad()")
-        elif (generation and generation.is_stock) or self._is_stock(cache):
-            return None
-        elif named.get("labels") is not None and not self._can_score(named):
+        elif self._is_stock(named) or (generation and generation.is_stock):
             return None
         elif "continuous_batching" in type(cache).__module__:
             raise Unservable("continuous batching has a paged cache of its own")
@@ -139,14 +137,15 @@ class Adapter:
         kept = kept if isinstance(kept, int | torch.Tensor) else 0
         return Call(self.decoder, mask, kept, self._head_reads_all)
 
-    def _is_stock(self, cache: Any) -> bool:
-        return isinstance(cache, Cache) and cache in self._stock_caches
-
-    def _can_score(self, named: dict[str, Any]) -> bool:
-        """A loss may include what stock predicts from padding."""
-        mask = named.get("attention_mask")
-        uses_cache = option(named, self._config, "use_cache", default=True)
-        return bool(uses_cache and (mask is None or (torch.is_tensor(mask) and mask.all())))
+    def _is_stock(self, named: dict[str, Any]) -> bool:
+        cache, mask = named.get("cache"), named.get("attention_mask")
+        if isinstance(cache, Cache) and cache in self._stock_caches:
+            return True
+        if named.get("labels") is None:
+            return False
+        # A loss may include what stock predicts from padding.
+        is_unpadded = mask is None or (torch.is_tensor(mask) and bool(mask.all()))
+        return not (is_unpadded and option(named, self._config, "use_cache", default=True))
 
     def _check_signature(self) -> None:
         if not self._model._supports_logits_to_keep():

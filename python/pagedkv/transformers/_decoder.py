@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ from pagedkv.transformers._patch import parameters_of
 from pagedkv.transformers._request import Request
 from pagedkv.transformers._scopes import FixedScopes, Scope
 from pagedkv.transformers._training import without_noise
+
+
+def _in_inference_mode(forward: Callable[..., Any], **inputs: Any) -> Any:
+    """It makes each of torch's calls cheaper. Autograd refuses its tensors, so none may get out."""
+    with torch.inference_mode():
+        output = forward(**inputs)
+    output.last_hidden_state = output.last_hidden_state.clone()
+    return output
 
 
 class PagedDecoder:
@@ -64,6 +73,8 @@ class PagedDecoder:
         mask = named.get("attention_mask")
         if isinstance(mask, dict | CausalMask):  # A multimodal wrapper has made the masks.
             mask = call.attention_mask
+        # Else a compiler or someone's wrapper is in between.
+        is_direct = forward == MethodType(type(self.module).forward, self.module)
         forward = functools.partial(forward, **arguments.options)
         with adopting(named.get("cache"), self, config.num_hidden_layers) as cache:
             cache.settle()
@@ -79,6 +90,8 @@ class PagedDecoder:
             if not cache.columns:
                 cache.is_assistants = generation is not None and generation.is_assistant
                 forward = without_noise(forward, self._members)
+            elif is_direct and not all_layers and self._is_unwatched():
+                forward = functools.partial(_in_inference_mode, forward)
             request = Request(self.engine, cache, batch, reads, forward, all_layers)
             scope = self._scope(cache, request, self._variant + arguments.variant, generation)
             last, *others = request.run(scope, drafted=min(count or batch.width, batch.width))
@@ -88,6 +101,9 @@ class PagedDecoder:
             last_hidden_state=last, cache=cache, hidden_states=tuple(others) or None
         )
         return output if option(named, config, "return_dict", default=True) else output.to_tuple()
+
+    def _is_unwatched(self) -> bool:
+        return self._members.are_current() and self._members.run_only_stock_code()
 
     def _scope(
         self, cache: PagedCache, request: Request, variant: str, generation: Generation | None

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
 
 from pagedkv.transformers._dispatch import current
 from pagedkv.transformers._errors import Unservable
@@ -72,11 +71,7 @@ class HookGuard:
     """Covers global hooks, and those of the modules that are inside a decoder when it is made."""
 
     def __init__(self, members: Members) -> None:
-        modules = members.modules[1:]
-        self._before = [module._forward_pre_hooks for module in modules]
-        self._after = [module._forward_hooks for module in modules]
-        self._before.append(torch_module._global_forward_pre_hooks)
-        self._after.append(torch_module._global_forward_hooks)
+        self._before, self._after = members.hooks_before, members.hooks_after
 
     def keys(self) -> list[int]:
         """A number for each hook, which torch gives to no other in this process."""

@@ -3,44 +3,43 @@
 Stores are keyed by these names. A change to what goes into one makes every stored prefix a miss.
 """
 
+import functools
 import hashlib
-import os
-import secrets
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
 import transformers
 
 from pagedkv import InvalidArgument
+from pagedkv.transformers._checksum import Checksum, is_readable, parts_of, this_process
 from pagedkv.transformers._dispatch import routed_name, stock_name
 from pagedkv.transformers._members import Members
 
 _PLAIN = (bool, int, float, str, type(None))
+_CONTAINERS = (dict, list, tuple)
 # Where a model came from, which differs between machines and changes nothing that it computes.
 _ORIGIN = ("name_or_path", "_name_or_path", "_commit_hash", "transformers_version")
-_THIS_RUN = secrets.token_hex(16)
 
 
 def is_plain(value: Any) -> bool:
-    if isinstance(value, _PLAIN):
-        return True
-    if isinstance(value, dict):
-        value = value.values()
-    elif not isinstance(value, list | tuple):
-        return False
-    for item in value:
+    if not isinstance(value, _CONTAINERS):
+        return isinstance(value, _PLAIN)
+    for item in value.values() if isinstance(value, dict) else value:
         if not isinstance(item, _PLAIN):
             return False
     return bool(value)
 
 
+@functools.lru_cache(maxsize=1024)
+def _setting_names(attributes: tuple[str, ...]) -> list[str]:
+    return [name for name in attributes if "hook" not in name and name not in _ORIGIN]
+
+
 def _settings(module: torch.nn.Module) -> str:
-    items = [item for item in vars(module).items() if "hook" not in item[0] and is_plain(item[1])]
-    return repr([item for item in items if item[0] not in _ORIGIN])
+    values = vars(module)
+    return repr([(n, values[n]) for n in _setting_names(tuple(values)) if is_plain(values[n])])
 
 
 def _configuration(config: Any, **changes: Any) -> object:
@@ -50,82 +49,6 @@ def _configuration(config: Any, **changes: Any) -> object:
         return config
     items = sorted((vars(config) | changes).items())
     return [(name, _configuration(value)) for name, value in items if name not in _ORIGIN]
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    """Takes quantised weights apart, into plain tensors and the settings that go with them."""
-    if isinstance(value, list | tuple):
-        yield from chain.from_iterable(map(_parts, value))
-    elif isinstance(value, torch.Tensor) and value.is_quantized:
-        yield value.dequantize()
-    elif hasattr(value, "__tensor_flatten__"):
-        names, settings = value.__tensor_flatten__()
-        yield from _parts([settings, *(getattr(value, name) for name in names)])
-    else:
-        yield value
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    return type(tensor.data) is torch.Tensor and not tensor.is_meta
-
-
-def _checksums(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """One sum of the raw bits for each row, which costs no more than reading them. As bytes."""
-    if tensor.numel() == 0:
-        return []
-    rows = tensor.detach().contiguous().view(-1, tensor.shape[-1] if tensor.ndim else 1)
-    width, offset = rows.shape[1] * rows.itemsize, rows.storage_offset() * rows.itemsize
-    words = (torch.int64, torch.int32, torch.int16, torch.uint8)
-    word = next(w for w in words if width % w.itemsize == 0 and offset % w.itemsize == 0)
-    # A sum is blind to the order of a row and to pairs of signs, so some rows go in whole.
-    sample = rows.view(word)[:: max(1, rows.nbytes // 2**14)]
-    return [x.contiguous().view(-1).view(torch.uint8) for x in (rows.view(word).sum(dim=1), sample)]
-
-
-def _fingerprint(parts: Iterator[Any], device: torch.device) -> bytes:
-    """Waits for a GPU once, however many tensors there are."""
-    digest = hashlib.blake2b()
-    sums = [torch.empty(0, dtype=torch.uint8, device=device)]
-    for part in parts:
-        if not torch.is_tensor(part):
-            digest.update(repr(part).encode())
-        elif _is_readable(part):
-            sums += [x.to(device) for x in _checksums(part)]
-        else:  # An address means nothing to another process.
-            version = part.is_inference() or part._version
-            digest.update(repr((_THIS_RUN, os.getpid(), id(part), version)).encode())
-    digest.update(torch.cat(sums).cpu().numpy().data)
-    return digest.digest()
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
-
-
-def _weights(members: Members) -> list[torch.Tensor]:
-    """The parameters, what adapters have not registered, and the buffers."""
-    tensors = list(members.parameters)
-    tensors += [x for m in members.adapters for x in vars(m).values() if torch.is_tensor(x)]
-    for module in filter(lambda module: module._buffers, members.modules):
-        kind = str(vars(module).get("rope_type"))
-        if "dynamic" not in kind and "longrope" not in kind:  # Calls rewrite those frequencies.
-            tensors += [b for n, b in module.named_buffers(recurse=False) if n.endswith("inv_freq")]
-    return tensors + [buffer for name, buffer in members.buffers() if not name.endswith("inv_freq")]
-
-
-class Checksum:
-    """Of the weights. Their values are read, since writes through `.data` leave no other trace."""
-
-    def __init__(self, members: Members) -> None:
-        self._tensors = _weights(members)
-        self._versions = list(map(_version, self._tensors))
-        self.digest = _fingerprint(_parts(self._tensors), members.decoder.device)
-
-    def seems_current(self, members: Members) -> bool:
-        """Whether they are the same tensors, and torch has recorded no write to them."""
-        tensors = _weights(members)
-        same = list(map(id, tensors)) == list(map(id, self._tensors))
-        return same and list(map(_version, tensors)) == self._versions
 
 
 @dataclass(frozen=True)
@@ -165,7 +88,7 @@ class Identity:
         """Scopes name attention as a served call finds it, and model ids as the user set it."""
         digest = hashlib.blake2b(self.checksum.digest, digest_size=16)
         if hooks := self.surroundings.hooks:
-            digest.update(repr((_THIS_RUN, os.getpid(), hooks)).encode())
+            digest.update(repr((*this_process(), hooks)).encode())
         config = self.members.decoder.config
         attention = (routed_name if is_routed else stock_name)(config._attn_implementation)
         configuration = _configuration(config, _attn_implementation_internal=attention)
@@ -176,7 +99,7 @@ class Identity:
 def _digest(part: Any) -> bytes:
     if not torch.is_tensor(part):
         return hashlib.sha256(repr(part).encode()).digest()
-    if not _is_readable(part):
+    if not is_readable(part):
         raise InvalidArgument(
             f"a weight of type {type(part).__name__} on {part.device} cannot be read, so no other "
             "process could tell that it has the same model; leave out `stores`"
@@ -190,7 +113,7 @@ def _digest(part: Any) -> bytes:
 def model_id(decoder: Any) -> str:
     """The same in every process that has this model. Unlike a scope, it covers every bit."""
     # Some quantised layers show their weights only in the state dict.
-    parts = _parts(list(decoder.state_dict().values()))
+    parts = parts_of(list(decoder.state_dict().values()))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         digest = hashlib.sha256(b"".join(pool.map(_digest, parts)))
     members = Members(decoder)

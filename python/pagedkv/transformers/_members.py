@@ -4,6 +4,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 
 
 class Members:
@@ -17,6 +18,12 @@ class Members:
             for module in self.modules
             if not type(module).__module__.startswith(("torch.", "transformers."))
         ]
+        inside = self.modules[1:]
+        self.hooks_before = [module._forward_pre_hooks for module in inside]
+        self.hooks_after = [module._forward_hooks for module in inside]
+        self.hooks_before.append(torch_module._global_forward_pre_hooks)
+        self.hooks_after.append(torch_module._global_forward_hooks)
+        self._attributes = [vars(module) for module in inside]
         self._tables = [table for m in self.modules for table in (m._modules, m._parameters)]
         self._ids = self._read_ids()
 
@@ -25,6 +32,12 @@ class Members:
 
     def are_current(self) -> bool:
         return self._read_ids() == self._ids
+
+    def run_only_stock_code(self) -> bool:
+        """Whether no adapter, hook, compiler or replaced `forward` gets to see an activation."""
+        if self.adapters or any(self.hooks_before) or any(self.hooks_after):
+            return False
+        return not any("forward" in x or "_compiled_call_impl" in x for x in self._attributes)
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """In the order of `named_buffers`, each under its own module's name for it."""

@@ -9,9 +9,9 @@ from itertools import zip_longest
 
 # Tokens in a step. It bounds activations and what windowed layers hold, and it is the spacing of
 # the recurrent states that later prompts can resume from.
-STEP_TOKENS = 512
+_STEP_TOKENS = 512
 # Rows that share fewer new tokens than this compute them side by side, which saves a pass.
-MIN_SHARED_TOKENS = 16
+_MIN_SHARED_TOKENS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -89,7 +89,7 @@ def _find_prefixes(jobs: list[Job], rules: Rules) -> Iterator[LookUp | Compute]:
         if rules.reuse:
             others = rules.earlier_prompt, following.ids if following else ()
             for shared in sorted(min(_common_length(job.ids, x), job.skippable) for x in others):
-                if shared - job.done >= MIN_SHARED_TOKENS:
+                if shared - job.done >= _MIN_SHARED_TOKENS:
                     yield from _advance({job: shared}, rules)
 
 
@@ -104,7 +104,7 @@ def _advance(goals: dict[Job, int], rules: Rules) -> Iterator[Compute]:
 
 
 def _next_counts(left: dict[Job, int], rules: Rules) -> dict[Job, int]:
-    room = max(STEP_TOKENS, len(left))
+    room = max(_STEP_TOKENS, len(left))
     if rules.recurrent or rules.by_column:
         return _next_rectangle(left, rules, room)
     if sum(left.values()) <= room:
@@ -127,7 +127,7 @@ def _next_rectangle(left: dict[Job, int], rules: Rules, room: int) -> dict[Job, 
 
 def _next_piece(job: Job, remaining: int, rules: Rules) -> tuple[int, int]:
     """Its first column, where that matters, and its length. Pieces end at fixed positions."""
-    count = min(remaining, STEP_TOKENS - (job.start + job.done) % STEP_TOKENS)
+    count = min(remaining, _STEP_TOKENS - (job.start + job.done) % _STEP_TOKENS)
     if not rules.by_column:
         return 0, count
     columns = job.columns[job.done : job.done + count]

@@ -14,12 +14,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pagedkv.transformers._checksum import Checksum
 from pagedkv.transformers._hooks import HookGuard
-from pagedkv.transformers._identity import Checksum, Identity, Surroundings
+from pagedkv.transformers._identity import Identity, Surroundings
 from pagedkv.transformers._members import Members
-from pagedkv.transformers._plan import MIN_SHARED_TOKENS
 
 _SMALL_MODEL_BYTES = 16 << 20  # Reading this takes no longer than deciding whether to.
+_OPENING_TOKENS = 8  # A shorter hit would save less than the checksum costs.
 _REMEMBERED_OPENINGS = 1 << 16
 # Work is counted in reads of the weights. A new token takes one, as do this many prompt tokens.
 _PROMPT_TOKENS_PER_READ = 8
@@ -112,9 +113,9 @@ class Scopes(FixedScopes):
         return Scope(name + "'" * self._retired[name] + variant, variant, identity)
 
     def _read(self, members: Members, surroundings: Surroundings) -> tuple[Identity, str]:
-        checksum = self._last[0].checksum if self._frozen and self._last else None
-        if checksum is None or not checksum.seems_current(members):
-            checksum = Checksum(members)
+        checksum = self._last[0].checksum if self._last else None
+        if checksum is None or not (self._frozen and checksum.seems_current(members)):
+            checksum = Checksum(members, checksum)
         identity = Identity(members, checksum, surroundings)
         self._last = last = identity, identity.name()
         return last
@@ -135,7 +136,7 @@ class Scopes(FixedScopes):
         are_new = True
         with self._lock:
             for ids in prompts:
-                opening = tuple(ids[:MIN_SHARED_TOKENS])
+                opening = tuple(ids[:_OPENING_TOKENS])
                 # An earlier prompt may have been shorter than an opening.
                 starts = (hash(opening[: length + 1]) for length in range(len(opening)))
                 are_new = are_new and self._openings.keys().isdisjoint(starts)

@@ -10,7 +10,7 @@ from test_prefix_reuse import CHANGES, attention
 from tiny_models import assert_generates_like, build, computed, enabled, generate, prompt
 
 import pagedkv
-from pagedkv.transformers import _identity
+from pagedkv.transformers import _checksum
 
 LONG = {"max_new_tokens": 10}
 
@@ -24,8 +24,8 @@ def large():
 @pytest.fixture
 def events():
     """Gets "read" for each checksum."""
-    log, plain = [], _identity._fingerprint
-    with patch.object(_identity, "_fingerprint", lambda *a: log.append("read") or plain(*a)):
+    log, plain = [], _checksum._summary
+    with patch.object(_checksum, "_summary", lambda *a: log.append("read") or plain(*a)):
         yield log
 
 

@@ -25,7 +25,11 @@ def passes(jobs, hits=None, **rules):
 def test_only_rows_with_the_same_past_and_input_are_merged():
     jobs = [job(0, [1, 2]), job(1, [1, 3]), job(2, [1, 2]), job(3, [1, 2], start=5)]
     jobs[2].skippable = 0
-    assert [(each.rows, each.skippable) for each in merge(jobs)] == [([0, 2], 0), ([1], 1), ([3], 1)]
+    assert [(each.rows, each.skippable) for each in merge(jobs)] == [
+        ([0, 2], 0),
+        ([1], 1),
+        ([3], 1),
+    ]
 
 
 def test_pieces_are_packed_into_steps_of_512_after_their_hits():

@@ -86,15 +86,23 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=environment, close_fds=False) as program:
+    program: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
 
-        def pass_on(number: int, _: object) -> None:
-            if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-                program.send_signal(number)
+    def pass_on(number: int, _: object) -> None:
+        if program is None:
+            early.append(number)
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
+            program.send_signal(number)
 
-        for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:  # As under nohup.
             signal.signal(signal.Signals[name], pass_on)
-    return program.returncode if program.returncode >= 0 else 128 - program.returncode
+    program = subprocess.Popen(command, env=environment, close_fds=False)
+    for number in early:
+        program.send_signal(number)
+    status = program.wait()
+    return status if status >= 0 else 128 - status
 
 
 def _is_in_foreground() -> bool:
