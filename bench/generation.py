@@ -102,8 +102,8 @@ class _Bench:
         format: str,
         rival: str,
         runs: dict[str, tuple[list[float], Script]],
+        targets: dict[str, float],
         expected: Script | None = None,
-        **targets: float,
     ) -> None:
         session, (ours, our_script), (theirs, their_script) = (
             self._session,
@@ -152,7 +152,9 @@ class _Bench:
         runs = {side: (seconds[side], scripts[side]) for side in sides}
         self._record_rival(case, STOCK, seconds[STOCK])
         for format in self._formats:
-            self._compare(case, format, STOCK, runs, scripts.get(_EXACT), at_least=1.5, aim=2)
+            self._compare(
+                case, format, STOCK, runs, {"at_least": 1.5, "aim": 2}, scripts.get(_EXACT)
+            )
 
     def _samples_once(self, model: Any, *, repeat: bool = False) -> tuple[list[float], Script]:
         script = Script(self._tokens)
@@ -183,7 +185,7 @@ class _Bench:
             runs[rival] = self._samples_once(self._stock, repeat=rival == _REPEATED)
             self._record_rival(case, rival, runs[rival][0])
             for format in self._formats:
-                self._compare(case, format, rival, runs, **targets)
+                self._compare(case, format, rival, runs, targets)
 
 
 def measure(session: Session, cases: list[str], formats: list[str]) -> None:

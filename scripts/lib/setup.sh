@@ -112,6 +112,12 @@ configure() {
 # run_ctest FOLDER [OPTION...]
 run_ctest() { ctest --parallel "$JOBS" --output-on-failure --no-tests=error --test-dir "$@"; }
 
+# run_pytest_in ENVIRONMENT [ARGUMENT...]
+# Tiny models gain nothing from threads, so processes share the cores. Each has its own torch.
+run_pytest_in() {
+  OMP_NUM_THREADS=1 "$1/bin/pytest" -n "$((JOBS < 4 ? JOBS : 4))" --dist worksteal "${@:2}"
+}
+
 setup() {
   setup_tools "$@"
   [[ -f $BUILD/build.ninja ]] &&

@@ -13,7 +13,7 @@ from pagedkv.transformers._arguments import option
 from pagedkv.transformers._cache import PagedCache, check_adoptable
 from pagedkv.transformers._compile import needs_one_graph
 from pagedkv.transformers._decoder import PagedDecoder
-from pagedkv.transformers._dispatch import Call, current, routed, serving
+from pagedkv.transformers._dispatch import Call, current, misuse_in, routed, serving
 from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._generation import check_settings, generating, generation_of
 from pagedkv.transformers._hooks import drop_per_row_adapters
@@ -86,13 +86,12 @@ class Adapter:
         return current.call is None or current.call.owner is not self.decoder
 
     def _call_model(self, invocation: Invocation) -> Any:
-        cache = invocation.named.get("cache")
+        is_paged = isinstance(invocation.named.get("cache"), PagedCache)
         try:
             if (call := self._served_call(invocation.named)) is not None:
                 with routed(self._config), serving(call):
                     return self._noting_cache(invocation.proceed())
         except Unservable as obstacle:
-            is_paged = isinstance(cache, PagedCache)
             if isinstance(obstacle, ModelChanged) and self.on_change is not None and not is_paged:
                 self.on_change()
                 if (successor := Adapter.of(self._model)) is not None:
@@ -102,6 +101,10 @@ class Adapter:
         except pagedkv.Error:
             drop_per_row_adapters(self._model)
             raise
+        except (AttributeError, TypeError) as error:  # Some inputs take paths that no trial did.
+            if (reason := misuse_in(error)) is None:
+                raise
+            self._leave_to_stock(reason, is_paged)
         with serving(None):
             return self._noting_cache(invocation.proceed())
 

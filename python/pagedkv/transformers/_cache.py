@@ -10,7 +10,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicCache
 
 from pagedkv import CannotRewind, InvalidArgument, Sequence, Step
-from pagedkv.transformers._dispatch import current
+from pagedkv.transformers._dispatch import PagedLayer, current
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._pass import Pass
 from pagedkv.transformers._scopes import Scope
@@ -45,13 +45,6 @@ class Draft:
 class Owner(Protocol):
     def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:
         """The row that these (token, position) pairs make."""
-
-
-class PagedLayer:
-    def __getattr__(self, name: str) -> NoReturn:
-        error = AttributeError(f"a layer has no `{name}`: its tensors are held in pagedkv's pages")
-        error.obj = self
-        raise error
 
 
 def _pass() -> Pass:
@@ -273,8 +266,7 @@ class PagedCache(Cache):
         return self.recording if current.attender is None else _pass().per_token > 0
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        """Those besides the last."""
-        return 0 if current.attender is None else max(_pass().per_token - 1, 0)
+        return 0 if current.attender is None else _pass().per_token
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """Columns are counted once for all layers."""

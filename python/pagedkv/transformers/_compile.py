@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from transformers.utils.import_utils import is_jit_tracing
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -19,7 +20,7 @@ def needs_one_graph() -> bool:
     """Whether the caller is being traced by something that allows no break in its graph."""
     if torch.compiler.is_dynamo_compiling():
         return bool(_is_full_graph())
-    return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())
+    return torch.compiler.is_exporting() or bool(is_jit_tracing())
 
 
 def _run_compiled(compiler: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +31,7 @@ def _run_compiled(compiler: Any, function: Callable[..., Any], *args: Any, **kwa
         set_eval_frame(before)
 
 
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+@torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call,untyped-decorator]
 def call_uncompiled(function: Callable[..., Any], stock: Callable[..., Any], *args: Any) -> Any:
     """Calls `function(stock, *args)`. Of all that it runs, the caller's compiler sees `stock`.
 

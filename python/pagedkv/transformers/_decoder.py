@@ -114,7 +114,7 @@ class PagedDecoder:
             holds = cache.scope is not None and self.scopes.holds(cache.scope, variant)
             return cache.scope if holds else None
         outlook = None if generation is None else generation.outlook
-        return self.scopes.open(self._members, [job.ids for job in request.jobs], variant, outlook)
+        return self.scopes.open(self._members, request.jobs, variant, outlook)
 
     @torch.no_grad()
     def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:

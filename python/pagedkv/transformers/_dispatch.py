@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from transformers.masking_utils import (
@@ -43,6 +43,24 @@ class CausalMask:
 
 class OtherMask:
     """Stands for a mask that is not causal. Some decoders make one and never use it."""
+
+
+class PagedLayer:
+    """Stands for a layer of Transformers' cache."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        message = f"a layer has no `{name}`: its tensors are held in pagedkv's pages"
+        raise AttributeError(message, name=name, obj=self)
+
+
+def misuse_in(error: BaseException) -> str | None:
+    """The reason, if the error came from taking one of those stand-ins for the real thing."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, PagedLayer):
+        return "its layers reach into the tensors of their cache"
+    names = CausalMask.__name__, OtherMask.__name__
+    if isinstance(error, AttributeError | TypeError) and any(x in str(error) for x in names):
+        return "it computes attention with code of its own"
+    return None
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from transformers.utils.generic import is_flash_attention_requested
 from pagedkv import Cache, InvalidArgument, Rope
 from pagedkv.transformers import _self_check
 from pagedkv.transformers._adapter import Adapter
-from pagedkv.transformers._cache import PagedLayer
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._device import device_of
+from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._engine import make_engine
 from pagedkv.transformers._identity import model_id
 from pagedkv.transformers._layout import FORMATS, Layout, probe
@@ -181,8 +181,7 @@ def _naming(model: Any) -> Iterator[None]:
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, InvalidArgument) else _TRIAL_FAILED
-        if isinstance(error, AttributeError) and isinstance(error.obj, PagedLayer):
-            reason = "its layers reach into the tensors of their cache"
+        reason = misuse_in(error) or reason
         raise InvalidArgument(
             f"pagedkv cannot serve {type(model).__name__} (model type "
             f"{model.config.model_type}): {reason}. The model is unchanged."

@@ -63,7 +63,7 @@ def right_padding() -> Unservable:
 def generating(model: Any, named: dict[str, Any]) -> Iterator[Generation]:
     outer = _current.generation
     with ExitStack() as afterwards:
-        outlook = Outlook(_setting(model, named, "max_new_tokens"), afterwards.callback)
+        outlook = Outlook(_setting(model, named, "max_new_tokens"), afterwards)
         if _setting(model, named, "prefill_chunk_size") is not None:
             outlook = Outlook(None, None)  # The first chunk says too little about the prompt.
         generation = Generation(model, outlook, bool(_setting(model, named, "is_assistant")))

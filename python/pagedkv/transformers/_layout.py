@@ -11,7 +11,7 @@ import torch
 from transformers.cache_utils import DynamicCache, get_layer_types_and_kwargs
 
 from pagedkv import InvalidArgument, Layer, Rope, State
-from pagedkv.transformers._dispatch import Call, CausalMask, OtherMask, routed, serving
+from pagedkv.transformers._dispatch import Call, CausalMask, OtherMask, misuse_in, routed, serving
 
 FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _LAYER_TYPES = {
@@ -165,10 +165,8 @@ def _watch(decoder: Any, position: int, shift: int) -> tuple[_Watcher, Any]:
                 return_dict=True,
             )
     except (TypeError, AttributeError, ValueError) as error:
-        if isinstance(error, InvalidArgument) or watcher.sites:
+        if isinstance(error, InvalidArgument) or watcher.sites or misuse_in(error):
             raise
-        if "CausalMask" in str(error):  # It took our stand-in for a tensor.
-            raise InvalidArgument("it computes attention with code of its own") from error
         raise InvalidArgument("its decoder does not run on token ids and a DynamicCache") from error
     return watcher, output
 

@@ -11,13 +11,14 @@ a token. A prompt that opens like no earlier one has no prefix to find, so it ne
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pagedkv.transformers._checksum import Checksum
 from pagedkv.transformers._hooks import HookGuard
 from pagedkv.transformers._identity import Identity, Surroundings
 from pagedkv.transformers._members import Members
+from pagedkv.transformers._plan import Job
 
 _SMALL_MODEL_BYTES = 16 << 20  # Reading this takes no longer than deciding whether to.
 _OPENING_TOKENS = 8  # A shorter hit would save less than the checksum costs.
@@ -42,14 +43,14 @@ class Outlook:
     """What a call of `generate` says about the decoder calls that are to come."""
 
     new_tokens: int | None  # At most.
-    defer: Callable[[Callable[[], None]], None] | None  # Runs a function after the last of them.
+    afterwards: ExitStack | None  # It is closed after the last of them.
 
 
 class FixedScopes:
     """For a model that cannot change, as during the self-check."""
 
     def open(
-        self, members: Members, prompts: list[list[int]], variant: str, outlook: Outlook | None
+        self, members: Members, jobs: list[Job], variant: str, outlook: Outlook | None
     ) -> Scope | None:
         """The scope of a new request, or None if its tokens are not to be kept."""
         return Scope(variant, variant)
@@ -77,21 +78,20 @@ class Scopes(FixedScopes):
             self._read(members, self._surroundings())
 
     def open(
-        self, members: Members, prompts: list[list[int]], variant: str, outlook: Outlook | None
+        self, members: Members, jobs: list[Job], variant: str, outlook: Outlook | None
     ) -> Scope | None:
         if members is not self._members:
             self._members, self._hooks = members, HookGuard(members)
-        surroundings, last = self._surroundings(), self._last
+        surroundings = self._surroundings()
         if surroundings.hooks:
             self._hooks.watch()
-        elif self._may_wait and self._note_openings(prompts):
-            if not self._frozen and not _is_worth_keeping(prompts, outlook):
+        elif self._may_wait:
+            are_new = self._note_openings([job.ids for job in jobs])
+            may_hit = not are_new and any(job.skippable for job in jobs)
+            if not (may_hit or self._frozen or _is_worth_keeping(jobs, outlook)):
                 return None
-            seems_same = last and last[0].surroundings == surroundings and last[0].holds()
-            if last and seems_same and outlook is not None and outlook.defer is not None:
-                scope = self._scope(*last, variant)
-                scope.is_checked = False
-                outlook.defer(lambda: self._check(scope, last[1]))
+            afterwards = outlook.afterwards if outlook and are_new else None
+            if afterwards and (scope := self._assume(surroundings, variant, afterwards)):
                 return scope
         return self._scope(*self._read(members, surroundings), variant)
 
@@ -120,6 +120,19 @@ class Scopes(FixedScopes):
         self._last = last = identity, identity.name()
         return last
 
+    def _assume(
+        self, surroundings: Surroundings, variant: str, afterwards: ExitStack
+    ) -> Scope | None:
+        """The last scope, to be checked afterwards, unless a change shows at a glance."""
+        assert self._last is not None
+        identity, name = self._last
+        if identity.surroundings != surroundings or not identity.holds():
+            return None
+        scope = self._scope(identity, name, variant)
+        scope.is_checked = False
+        afterwards.callback(self._check, scope, name)
+        return scope
+
     def _check(self, scope: Scope, assumed: str) -> None:
         identity = scope.identity
         assert identity is not None
@@ -147,7 +160,7 @@ class Scopes(FixedScopes):
         return are_new
 
 
-def _is_worth_keeping(prompts: list[list[int]], outlook: Outlook | None) -> bool:
+def _is_worth_keeping(jobs: list[Job], outlook: Outlook | None) -> bool:
     new_tokens = 1 if outlook is None else outlook.new_tokens
-    reads = sum(map(len, prompts)) / _PROMPT_TOKENS_PER_READ
+    reads = sum(len(job.ids) for job in jobs) / _PROMPT_TOKENS_PER_READ
     return new_tokens is None or reads + new_tokens - 1 >= _READS_WORTH_KEEPING

@@ -103,10 +103,10 @@ def _compare(
                 origin = far_column(decoder.config) if layout.by_column else 0
                 stock = ShiftedCache(decoder.config, origin)
                 logits = _call(model, tokens, 0, _STOPS[-1], cache=stock).logits
-        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        except (RuntimeError, AssertionError, TypeError, ValueError) as failure:
             if widening is None:
                 raise
-            raise _NoReferenceError from error
+            raise _NoReferenceError from failure
         engine = replace(make_engine(decoder, layout, {"format": "float32"}), origin=origin)
         with _served(model, decoder, engine), mode:
             cold, cache = _logits_in_pieces(model, tokens, _STOPS)

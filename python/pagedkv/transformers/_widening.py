@@ -40,7 +40,7 @@ class Widening(TorchFunctionMode):
     """
 
     def __init__(self, thins: bool, whole: Collection[int] = ()) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.has_thinned = False
         self._thins, self._whole = thins, whole
 
@@ -66,5 +66,5 @@ class Widening(TorchFunctionMode):
             return x, weight
         self.has_thinned = True
         # Folding keeps every channel of the input in play, and its size about the same.
-        x = functional.pad(x, (0, -columns % _KEPT_COLUMNS)).unflatten(-1, (-1, _KEPT_COLUMNS))
-        return x.sum(dim=-2), weight[..., :_KEPT_COLUMNS]
+        x = functional.pad(x, (0, -columns % _KEPT_COLUMNS))
+        return torch.unflatten(x, -1, (-1, _KEPT_COLUMNS)).sum(dim=-2), weight[..., :_KEPT_COLUMNS]

@@ -330,3 +330,19 @@ def test_a_wrapper_that_hides_logits_to_keep_gets_a_warning_until_the_next_enabl
         assert [computed(model, prompt(9)) for _ in range(2)] == [9, 9]
     enable(model)
     assert [computed(model, prompt(9)) for _ in range(2)] == [9, 1]
+
+
+@pytest.mark.parametrize("watcher", ["hook", "forward", "decoder hook"])
+def test_activations_that_a_caller_collects_while_decoding_can_be_trained_on(watcher):
+    model, _ = enabled(build("llama"))
+    seen, norm = [], model.model.norm
+    if watcher == "hook":
+        norm.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    elif watcher == "forward":
+        norm.forward = lambda x, plain=norm.forward: seen.append(x) or plain(x)
+    else:
+        model.model.register_forward_hook(lambda _m, _x, out: seen.append(out.last_hidden_state))
+    generate(model, prompt(9), max_new_tokens=3)
+    probe = torch.nn.Linear(seen[-1].shape[-1], 1)
+    probe(seen[-1]).sum().backward()
+    assert_close(probe.weight.grad[0], seen[-1][0, 0])

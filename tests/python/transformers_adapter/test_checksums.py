@@ -49,6 +49,15 @@ def test_a_very_small_call_reads_and_keeps_nothing_until_it_comes_again(events):
     assert [computed(model, prompt(12)) for _ in range(2)] == [12, 1]
 
 
+@torch.no_grad()
+def test_a_very_small_call_that_can_skip_nothing_never_reads(events):
+    model, _ = enabled(large())
+    events.clear()
+    for _ in range(2):
+        model(prompt(12))
+    assert events == []
+
+
 def test_rows_that_open_alike_share_their_opening_the_first_time():
     model, _ = enabled(large())
     rows = torch.cat([torch.cat([prompt(20), torch.tensor([[i, i]])], dim=1) for i in (1, 2)])

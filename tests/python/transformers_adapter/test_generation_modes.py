@@ -14,6 +14,7 @@ from tiny_models import (
     enabled,
     generate,
     left_padded,
+    needs_transformers,
     prompt,
     stock,
     word_tokenizer,
@@ -36,6 +37,11 @@ MODES = {
 }
 
 
+def needs_drafts(kind):
+    if kind == "qwen3_5_text":
+        needs_transformers(26, "stock cannot take a recurrent state back")
+
+
 def test_the_types_that_skip_the_self_check_are_those_tested_here():
     assert set(CHECKED) == CHECKED_TYPES
 
@@ -43,6 +49,8 @@ def test_the_types_that_skip_the_self_check_are_those_tested_here():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", CHECKED)
 def test_matches_eager_attention_cold_and_after_a_prefix_hit(kind, mode):
+    if mode == "prompt_lookup":
+        needs_drafts(kind)
     options = {"input_ids": PROMPT} | MODES[mode]
     expected = generate(stock(kind), **options)
     model, handle = enabled(stock(kind))
@@ -58,6 +66,7 @@ def test_matches_eager_attention_cold_and_after_a_prefix_hit(kind, mode):
 @pytest.mark.parametrize("assistant_enabled", [False, True])
 @pytest.mark.parametrize("kind", CHECKED)
 def test_assisted_decoding_with_drafts_both_accepted_and_rejected(kind, assistant_enabled):
+    needs_drafts(kind)
     assistant, handle = enabled(stock(kind))
     if not assistant_enabled:
         handle.disable()
@@ -142,6 +151,7 @@ def test_an_assistant_with_a_tokenizer_of_its_own(kind, reuse):
 @pytest.mark.parametrize("kind", ["mistral", *HYBRIDS])
 @torch.no_grad()
 def test_a_recording_cache_goes_back_to_any_token(kind):
+    needs_drafts(kind)
     model, _ = enabled(stock(kind))
     ids, cache = prompt(60), DynamicCache(config=model.config)
     cache.activate_past_recording()

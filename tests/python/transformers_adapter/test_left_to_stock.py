@@ -101,6 +101,20 @@ def test_a_model_whose_shape_changed_runs_as_stock_until_it_is_enabled_again(kin
     assert handle.cache.stats().cached_bytes > 0
 
 
+def test_a_layer_that_reads_its_cache_only_for_some_inputs():
+    reference = build("llama")
+    model, _ = enabled(reference)
+    for each in model, reference:
+        layer = each.model.layers[1]
+
+        def forward(x, *, cache, plain=layer.forward, **rest):
+            return plain(x + cache.layers[0].keys.mean(), cache=cache, **rest)
+
+        layer.forward = forward
+    with warning_once("reach into the tensors"):
+        assert_generates_like(model, reference, IDS)
+
+
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_training_mode_without_dropout_is_served(kind):
     reference = build(kind).train()

@@ -15,6 +15,7 @@ from tiny_models import (
     from_config,
     generate,
     left_padded,
+    needs_transformers,
     prompt,
     stock,
     warning_once,
@@ -41,6 +42,8 @@ UNLISTED = {
 
 @pytest.mark.parametrize("kind", UNLISTED)
 def test_an_unlisted_type_that_passes_the_self_check_is_served(kind):
+    if kind == "falcon":
+        needs_transformers(27, "Falcon may compute attention with code of its own")
     reference = build(kind, **UNLISTED[kind])
     random_state = torch.get_rng_state()
     model, handle = enabled(reference)

@@ -1,6 +1,8 @@
 """The self-check refuses a model whose structure differs, and none for its rounding."""
 
 import copy
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 from pagedkv import InvalidArgument
 from pagedkv.transformers import enable
 from pagedkv.transformers._cache import PagedCache
+from pagedkv.transformers._requirements import TESTED_VERSIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LARGE = {"hidden_size": 1088, "intermediate_size": 1024, "num_key_value_heads": 4}
@@ -99,11 +102,18 @@ def test_a_wrong_answer_about_a_late_column_is_caught(monkeypatch):
 
 def test_a_listed_type_is_checked_on_a_version_that_was_not_tested(monkeypatch):
     favour_recent_keys(monkeypatch, modeling_llama, 0.1)
-    monkeypatch.setattr(transformers, "__version__", "5.27.1")
+    monkeypatch.setattr(transformers, "__version__", TESTED_VERSIONS[-1])
     enable(build("llama"))
     monkeypatch.setattr(transformers, "__version__", "5.99.0")
     with pytest.raises(InvalidArgument, match="self-check"):
         enable(build("llama"))
+
+
+def test_the_tested_versions_are_the_ends_of_what_the_package_asks_for():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    extras, (oldest, newest) = project["optional-dependencies"], TESTED_VERSIONS
+    assert f"transformers>={oldest.removesuffix('.0')},<6" in extras["transformers"]
+    assert f"transformers=={newest}" in extras["test"]
 
 
 @pytest.mark.parametrize("kind", CHECKED)

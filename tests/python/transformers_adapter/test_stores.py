@@ -1,9 +1,12 @@
 """Prefixes that outlive the process, for the weights that made them and no others."""
 
 import copy
+import shutil
 
 import pytest
+import stored_models
 import torch
+import transformers
 from test_prefix_reuse import CHANGES, add_adapter, attention
 from tiny_models import assert_generates_like, build, enabled, generate, prompt, stock
 from transformers import AutoModelForCausalLM
@@ -39,6 +42,18 @@ def test_another_process_with_its_own_copy_of_the_model_finds_the_prompt(tmp_pat
         generate(model, prompt(300))
     """)
     assert reused(AutoModelForCausalLM.from_pretrained(tmp_path / "here"), tmp_path / "kv") >= 256
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("kind", stored_models.KINDS)
+def test_what_the_first_release_stored_is_found(kind, frozen, tmp_path):
+    if transformers.__version__ != stored_models.TRANSFORMERS:
+        pytest.skip("the keys of a store include the version of Transformers")
+    shutil.copytree(stored_models.FOLDER, tmp_path, dirs_exist_ok=True)
+    reference, ids = stored_models.build(kind), stored_models.PROMPT
+    model, handle = enabled(reference, stores=[pagedkv.DirectoryStore(tmp_path)], frozen=frozen)
+    assert_generates_like(model, reference, ids)
+    assert handle.cache.stats().hit_tokens >= 64
 
 
 def swap_columns(model):

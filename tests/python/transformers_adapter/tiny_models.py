@@ -7,8 +7,10 @@ import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import pytest
 import tokenizers
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from pagedkv.transformers import enable
@@ -60,6 +62,11 @@ CHECKED = {
     },
 }
 HYBRIDS = ["lfm2", "qwen3_5_text"]
+
+
+def needs_transformers(minor, reason):
+    if int(transformers.__version__.split(".")[1]) < minor:
+        pytest.skip(f"before Transformers 5.{minor}, {reason}")
 
 
 def from_config(config, auto=AutoModelForCausalLM, seed=0):

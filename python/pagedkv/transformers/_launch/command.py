@@ -56,7 +56,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     if "memory" in options:
         parse_size(options["memory"], "--memory")
     names = options.keys() & {"format", "value_format", "key_scale", "value_scale"}
-    storage = {"format": "float32"} | {name: options[name] for name in names}
+    storage: dict[str, Any] = {"format": "float32"} | {name: options[name] for name in names}
     layer = pagedkv.Layer(query_heads=1, kv_heads=1, head_dim=2, **storage)
     sizes = {name: options[name] for name in options.keys() & {"page_size", "threads"}}
     cache = pagedkv.Cache([layer], memory="1GiB", **sizes)
