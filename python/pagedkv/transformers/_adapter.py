@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from transformers.cache_utils import Cache
 
 import pagedkv
@@ -15,7 +16,12 @@ from pagedkv.transformers._compile import needs_one_graph
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._dispatch import Call, current, misuse_in, routed, serving
 from pagedkv.transformers._errors import ModelChanged, Unservable
-from pagedkv.transformers._generation import check_settings, generating, generation_of
+from pagedkv.transformers._generation import (
+    check_settings,
+    generating,
+    generation_of,
+    replaced_arguments,
+)
 from pagedkv.transformers._hooks import drop_per_row_adapters
 from pagedkv.transformers._patch import Invocation, Override, takes
 
@@ -24,6 +30,13 @@ _ONE_GRAPH = "it is traced as one graph, by `fullgraph=True`, torch.export or to
 # By the id of the model, which an adapter keeps alive. The model's `forward` cannot tell: anyone
 # may have wrapped that since.
 _installed: "weakref.WeakValueDictionary[int, Adapter]" = weakref.WeakValueDictionary()
+
+
+def _has_derivatives() -> bool:
+    """Forward-mode derivatives and torch.func's transforms go on under torch.no_grad()."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return True
+    return torch._C._are_functorch_transforms_active()
 
 
 class Adapter:
@@ -76,7 +89,7 @@ class Adapter:
         """True for training, which runs as it would without pagedkv, and for a whole graph."""
         if isinstance(named.get("cache"), PagedCache):
             return False
-        if torch.is_grad_enabled() or (named.get("labels") is not None and not self._keeps_hidden):
+        if _has_derivatives() or (named.get("labels") is not None and not self._keeps_hidden):
             return True
         return needs_one_graph() and _leave_graph_to_stock(id(self._model))
 
@@ -86,7 +99,12 @@ class Adapter:
         return current.call is None or current.call.owner is not self.decoder
 
     def _call_model(self, invocation: Invocation) -> Any:
-        is_paged = isinstance(invocation.named.get("cache"), PagedCache)
+        cache = invocation.named.get("cache")
+        if isinstance(cache, PagedCache) and not (cache.columns or cache.recording):
+            cache.become_stock(self._config)  # It holds nothing, so stock could take it too.
+            if self._model_skips(invocation.named):
+                return invocation.proceed()
+        is_paged = isinstance(cache, PagedCache)
         try:
             if (call := self._served_call(invocation.named)) is not None:
                 with routed(self._config), serving(call):
@@ -119,7 +137,7 @@ class Adapter:
         cache, mask = named.get("cache"), named.get("attention_mask")
         generation = generation_of(self._model)
         if isinstance(cache, PagedCache):
-            if torch.is_grad_enabled():
+            if _has_derivatives():
                 raise Unservable("gradients cannot flow through pages; use torch.no_grad()")
         elif self._is_stock(named) or (generation and generation.is_stock):
             return None
@@ -163,19 +181,14 @@ class Adapter:
         return self.decoder.run(invocation.named, invocation.stock, current.call, generation)
 
     def _call_generate(self, invocation: Invocation) -> Any:
-        named, more = invocation.named, {}
+        named = invocation.named
         with generating(self._model, named) as generation:
             try:
                 check_settings(self._model, named)
             except Unservable as obstacle:
                 self._leave_to_stock(str(obstacle), isinstance(named.get("cache"), PagedCache))
                 generation.is_stock = True
-            ids = named.get("input_ids")
-            if generation.is_assistant and ids is not None and named.get("attention_mask") is None:
-                # The main model has no padding, but an assistant would guess some from any pad
-                # token that has been generated, and so hide keys that it has already cached.
-                more["attention_mask"] = torch.ones_like(ids)
-            output = invocation.proceed(**more)
+            output = invocation.proceed(**replaced_arguments(generation, named))
         cache = getattr(output, "cache", named.get("cache"))
         if isinstance(cache, PagedCache) and not generation.is_assistant:
             cache.stop_recording()  # Transformers leaves it on, and all later tokens would be kept.

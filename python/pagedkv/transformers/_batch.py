@@ -122,6 +122,14 @@ class Batch:
         mask = self.mask
         return self.is_padded and mask is not None and bool(mask[~mask[:, -1]].any())
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any row has padding between two of its tokens."""
+        mask = self.mask
+        return mask is not None and bool(
+            ((mask[:, 1:] > mask[:, :-1]).sum(1) + mask[:, 0] > 1).any()
+        )
+
     def ids(self, starts: list[int], by_column: bool) -> list[list[int]]:
         """Ids that say all that the model is told about each token, for rows of `starts` so far.
 

@@ -121,6 +121,10 @@ class PagedCache(Cache):
         self.checkpoints: dict[int, list[Row]] = {}  # By their number of columns.
         self._history: list[tuple[int, int]] = []  # The token and position of the first columns.
 
+    def become_stock(self, config: Any) -> None:
+        cache: Any = self
+        cache.__class__, cache.__dict__ = DynamicCache, vars(DynamicCache(config=config))
+
     def record(
         self, rows: list[Row], tokens: list[list[int]] | None, positions: list[list[int]]
     ) -> None:

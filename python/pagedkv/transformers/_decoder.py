@@ -1,8 +1,8 @@
 """Serves a call of the decoder: checks it, finds its scope, and runs it as a request."""
 
 import functools
+import warnings
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from pagedkv.transformers._dispatch import Call, CausalMask, routed, serving
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._generation import Generation, right_padding
-from pagedkv.transformers._hooks import has_per_row_adapters
+from pagedkv.transformers._hooks import HookGuard, has_per_row_adapters
 from pagedkv.transformers._members import Members
 from pagedkv.transformers._outputs import Reads
 from pagedkv.transformers._patch import parameters_of
@@ -40,6 +40,7 @@ class PagedDecoder:
         self.module, self.engine, self.scopes = members.decoder, engine, scopes
         self.on_tokens: Callable[[int, int], None] | None = None  # Gets those computed and reused.
         self._members = members
+        self._has_warned_of_gaps = False
         self._stock = self.module.forward
         self._parameters = frozenset(parameters_of(self.module, "forward"))
         self._dtype, self._device = self.module.dtype, self.module.device
@@ -74,7 +75,7 @@ class PagedDecoder:
         if isinstance(mask, dict | CausalMask):  # A multimodal wrapper has made the masks.
             mask = call.attention_mask
         # Else a compiler or someone's wrapper is in between.
-        is_direct = forward == MethodType(type(self.module).forward, self.module)
+        is_direct = getattr(forward, "func", None) is type(self.module).forward
         forward = functools.partial(forward, **arguments.options)
         with adopting(named.get("cache"), self, config.num_hidden_layers) as cache:
             cache.settle()
@@ -83,6 +84,7 @@ class PagedDecoder:
             count = int(call.logits_to_keep) if is_count else 0
             if count == 1 and batch.has_right_padding:
                 raise right_padding()
+            self._check_gaps(batch)
             if all_layers or self.module._forward_hooks:  # A hook may read any column.
                 reads = Reads.of(0, batch, full_width=True)
             else:
@@ -92,7 +94,8 @@ class PagedDecoder:
                 forward = without_noise(forward, self._members)
             elif is_direct and not all_layers and self._is_unwatched():
                 forward = functools.partial(_in_inference_mode, forward)
-            request = Request(self.engine, cache, batch, reads, forward, all_layers)
+            inner = all_layers or bool(self.engine.hidden and HookGuard(self._members).keys())
+            request = Request(self.engine, cache, batch, reads, forward, inner)
             scope = self._scope(cache, request, self._variant + arguments.variant, generation)
             last, *others = request.run(scope, drafted=min(count or batch.width, batch.width))
         if self.on_tokens is not None:
@@ -101,6 +104,19 @@ class PagedDecoder:
             last_hidden_state=last, cache=cache, hidden_states=tuple(others) or None
         )
         return output if option(named, config, "return_dict", default=True) else output.to_tuple()
+
+    def _check_gaps(self, batch: Batch) -> None:
+        layout, mask = self.engine.layout, batch.mask
+        if mask is None or self._has_warned_of_gaps or not layout.forgets:
+            return
+        is_past_window = any(site.window and site.window < mask.shape[1] for site in layout.sites)
+        if (layout.states or is_past_window) and batch.has_gaps:
+            self._has_warned_of_gaps = True
+            warnings.warn(
+                "pagedkv skips the padding between a row's tokens. Stock Transformers counts it "
+                "towards a window and runs it through recurrent layers, so its results differ",
+                stacklevel=1,
+            )
 
     def _is_unwatched(self) -> bool:
         return self._members.are_current() and self._members.run_only_stock_code()

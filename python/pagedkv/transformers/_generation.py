@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._scopes import Outlook
 
@@ -57,6 +59,32 @@ def right_padding() -> Unservable:
         "`attention_mask` has right padding, so the next token would be predicted from padding; "
         "tokenize with padding_side='left'"
     )
+
+
+class _Streamer:
+    """Its reader may change the weights as soon as it has the text, before `generate` returns."""
+
+    def __init__(self, streamer: Any, afterwards: ExitStack) -> None:
+        self._streamer, self._afterwards = streamer, afterwards
+
+    def put(self, value: Any) -> None:
+        self._streamer.put(value)
+        self._afterwards.close()  # What was put off has waited for the first token.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+
+def replaced_arguments(generation: Generation, named: dict[str, Any]) -> dict[str, Any]:
+    replaced: dict[str, Any] = {}
+    afterwards, ids = generation.outlook.afterwards, named.get("input_ids")
+    if afterwards is not None and named.get("streamer") is not None:
+        replaced["streamer"] = _Streamer(named["streamer"], afterwards)
+    if generation.is_assistant and ids is not None and named.get("attention_mask") is None:
+        # The main model has no padding, but an assistant would guess some from any pad token that
+        # has been generated, and so hide keys that it has already cached.
+        replaced["attention_mask"] = torch.ones_like(ids)
+    return replaced
 
 
 @contextmanager

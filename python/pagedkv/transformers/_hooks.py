@@ -40,7 +40,7 @@ class _Watched:
     obstacle: str | None = None  # Set once it has changed activations.
 
     def __call__(self, module: Any, *arguments: Any) -> Any:
-        if current.attender is None:
+        if not getattr(current.attender, "is_kept", False):
             return self.hook(module, *arguments)
         before = [tensor.clone() for tensor in tensors_in(arguments)]
         result = self.hook(module, *arguments)

@@ -24,8 +24,16 @@ class Pass:
     """Receives the model's attention calls and recurrent states. The rows hold no padding."""
 
     def __init__(
-        self, layout: Layout, step: Step, column: int, per_token: int, ranges: RangeGuard | None
+        self,
+        layout: Layout,
+        step: Step,
+        ranges: RangeGuard | None,
+        *,
+        column: int,
+        per_token: int,
+        is_kept: bool,
     ) -> None:
+        self.is_kept = is_kept  # Whether its tokens become a prefix for others.
         self.column = column  # Where the first row begins, as stock's cache would count.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from pagedkv.transformers._compile import call_uncompiled
@@ -19,10 +20,15 @@ class Invocation:
     stock: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    positional: list[str]  # The names of the method's parameters.
     named: dict[str, Any]  # All the arguments, under today's names.
 
-    def proceed(self, **more: Any) -> Any:
-        return self.stock(*self.args, **self.kwargs | more)
+    def proceed(self, **replaced: Any) -> Any:
+        args = self.args
+        if replaced:
+            given = dict(zip(self.positional, args, strict=False))
+            args = tuple(replaced.pop(name, value) for name, value in given.items())
+        return self.stock(*args, **self.kwargs | replaced)
 
 
 class Override:
@@ -42,35 +48,65 @@ class Override:
         skips: Callable[[dict[str, Any]], bool] | None = None,
         extra: str | None = None,
     ) -> None:
-        self.stock = getattr(module, name)
+        self._module, self._name = module, name
+        self._earlier: Any = vars(module).get(name)  # Someone else's replacement.
         functools.update_wrapper(self, self.stock, updated=())  # generate() reads the signature.
         self._positional = parameters_of(module, name)
-        self._module, self._name = module, name
         self._withheld = None if extra is None or takes(module, name, extra) else extra
         self._handlers: tuple[Any, Any] | None = serve, skips
-        self._was_overridden = name in vars(module)
-        if extra is not None:
-            self.__signature__ = _with_keyword(inspect.signature(self.stock), extra)
+        self.__signature__ = _with_keyword(inspect.signature(self.stock), extra)
         setattr(module, name, self)
+
+    @property
+    def stock(self) -> Any:
+        """The class's method is looked up for each use, since the class may be patched later."""
+        if self._earlier is not None:
+            return self._earlier
+        return MethodType(getattr(type(self._module), self._name), self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self._positional, args, strict=False))
         named.update({_OLD_NAMES.get(name, name): value for name, value in kwargs.items()})
         if self._withheld is not None:
             kwargs.pop(self._withheld, None)
+        stock = self._earlier
+        if stock is None:  # A compiler would take a bound method for this object again.
+            stock = functools.partial(getattr(type(self._module), self._name), self._module)
         if (handlers := self._handlers) is None:
-            return self.stock(*args, **kwargs)
+            return stock(*args, **kwargs)
         serve, skips = handlers
         if skips is not None and skips(named):
-            return self.stock(*args, **kwargs)
-        return call_uncompiled(_invoke, self.stock, serve, args, kwargs, named)
+            return stock(*args, **kwargs)
+        return call_uncompiled(_invoke, stock, serve, args, kwargs, self._positional, named)
 
     def remove(self) -> None:
         self._handlers = None  # This lets go of the cache without waiting for the collector.
         if vars(self._module).get(self._name) is self:  # Else someone has wrapped it since.
             delattr(self._module, self._name)
-            if self._was_overridden:
-                setattr(self._module, self._name, self.stock)
+            if self._earlier is not None:
+                setattr(self._module, self._name, self._earlier)
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return self.stock.__code__
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate binds this anew, and a deep copy of the module then calls it with itself."""
+        plain = self.stock.__func__
+
+        def function(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self._module:
+                return self(*args, **kwargs)
+            kwargs.pop(self._withheld or "", None)
+            return plain(module, *args, **kwargs)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [first, *self.__signature__.parameters.values()]
+        function.__name__ = self._name
+        vars(function)["__signature__"] = self.__signature__.replace(parameters=parameters)
+        return function
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.stock, memo)
@@ -95,8 +131,8 @@ def _invoke(stock: Callable[..., Any], serve: Callable[[Invocation], Any], *call
     return serve(Invocation(stock, *call))
 
 
-def _with_keyword(signature: inspect.Signature, name: str) -> inspect.Signature:
-    if name in signature.parameters:
+def _with_keyword(signature: inspect.Signature, name: str | None) -> inspect.Signature:
+    if name is None or name in signature.parameters:
         return signature
     added = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=0)
     parameters = sorted([*signature.parameters.values(), added], key=lambda each: each.kind)

@@ -22,7 +22,7 @@ class Request:
 
     Args:
         forward: Runs the decoder's own code on per-token inputs and a cache.
-        all_layers: The caller reads the hidden states of all layers, which no page keeps.
+        inner: The caller or a hook reads more of a token than the last hidden state in its page.
     """
 
     def __init__(
@@ -32,13 +32,13 @@ class Request:
         batch: Batch,
         reads: Reads,
         forward: Callable[..., Any],
-        all_layers: bool = False,
+        inner: bool = False,
     ) -> None:
         self._engine, self._cache, self._batch, self._forward = engine, cache, batch, forward
         self._outputs = Outputs(batch, reads)
         self._before = cache.rows if cache.columns else [Row()] * batch.rows
         self._recording = cache.recording and engine.layout.forgets
-        hidden = None if all_layers or cache.recording else engine.hidden
+        hidden = None if inner or cache.recording else engine.hidden
         self._hidden = hidden if hidden is not None and hidden.are_exact() else None
         self._scope: Scope | None = None
         self._rows: dict[Job, Row] = {}
@@ -178,7 +178,14 @@ class Request:
         per_token = action.is_draft and bool(engine.layout.states)
         step = engine.cache.step(appends, per_token=per_token)
         try:
-            model_pass = Pass(engine.layout, step, column, total if per_token else 0, engine.ranges)
+            model_pass = Pass(
+                engine.layout,
+                step,
+                engine.ranges,
+                column=column,
+                per_token=total if per_token else 0,
+                is_kept=self._scope is not None,
+            )
             with serving(current.call, model_pass):
                 output = self._forward(**inputs, cache=self._cache)
             model_pass.finish(output)

@@ -3,8 +3,9 @@
 Only a checksum shows that the weights are those that made a prefix, and it takes about as long as
 a token. A prompt that opens like no earlier one has no prefix to find, so it need not wait:
 
-- In `generate`, its tokens go under the last scope, and the checksum follows the last token. If
-  that shows a change, the scope holds wrong keys, and is never used again.
+- In `generate`, its tokens go under the last scope, and the checksum follows the last token, or
+  the first that a streamer gets. If that shows a change, the scope holds wrong keys, and is never
+  used again.
 - A call that is hardly more work than the checksum keeps nothing. If its opening comes again, it is
   no longer new.
 """
@@ -99,9 +100,10 @@ class Scopes(FixedScopes):
         identity = scope.identity
         assert identity is not None
         surroundings = self._surroundings()
-        if scope.variant != variant or identity.surroundings != surroundings:
+        # A hook may begin to steer at any token, and by then the call cannot go to stock.
+        if surroundings.hooks or identity.surroundings != surroundings:
             return False
-        return identity.holds()
+        return scope.variant == variant and identity.holds()
 
     def release(self) -> None:
         self._hooks.release()

@@ -4,35 +4,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._members import Members
 
-_REASON = "the model is in training mode, and has dropout or other noise; call model.eval()"
+
+class _NoNoise(TorchDispatchMode):
+    """Gives up before a number is drawn, so that stock then draws what it would have anyway."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags and not _is_idle_dropout(func, args):
+            raise Unservable(
+                "the model is in training mode, and has dropout or other noise; call model.eval()"
+            )
+        return func(*args, **kwargs or {})
+
+
+def _is_idle_dropout(func: Any, args: Any) -> bool:
+    """In inference mode, even a dropout that is switched off comes this far."""
+    return func is torch.ops.aten.dropout.default and not (args[1] and args[2])
 
 
 def without_noise(forward: Callable[..., Any], members: Members) -> Callable[..., Any]:
-    """Makes `forward` give up, and leave the generator as it was, if it draws random numbers."""
-    training = [module for module in members.modules if module.training]
-    if not training:
+    if not any(module.training for module in members.modules):
         return forward
-    if any(isinstance(module, _DropoutNd) and module.p for module in training):
-        raise Unservable(_REASON)
-    device = members.decoder.device
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators += torch.cuda.default_generators[device.index : device.index + 1]
 
     def checked(**inputs: Any) -> Any:
-        states = [(generator, generator.get_state()) for generator in generators]
-        try:
+        with _NoNoise():  # type: ignore[no-untyped-call]
             return forward(**inputs)
-        finally:
-            drawn = [pair for pair in states if not pair[0].get_state().equal(pair[1])]
-            for generator, state in drawn:
-                generator.set_state(state)
-            if drawn:
-                raise Unservable(_REASON)
 
     return checked

@@ -1,6 +1,7 @@
 """Direct calls, caches in the caller's hands, failures, threads and the model's life cycle."""
 
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -346,3 +347,47 @@ def test_activations_that_a_caller_collects_while_decoding_can_be_trained_on(wat
     probe = torch.nn.Linear(seen[-1].shape[-1], 1)
     probe(seen[-1]).sum().backward()
     assert_close(probe.weight.grad[0], seen[-1][0, 0])
+
+
+def test_a_class_that_is_patched_after_enable(monkeypatch):
+    reference = build("llama")
+    model, _ = enabled(reference)
+    plain = type(model).forward
+
+    @functools.wraps(plain)
+    def negated(self, *arguments, **options):
+        output = plain(self, *arguments, **options)
+        output.logits = -output.logits
+        return output
+
+    monkeypatch.setattr(type(model), "forward", negated)
+    assert_generates_like(model, reference, prompt(9))
+
+
+def test_a_cache_that_was_reset_can_be_used_with_gradients():
+    model, _ = enabled(stock("llama"))
+    cache = generate(model, prompt(9)).cache
+    cache.reset()
+    assert model(prompt(9), cache=cache).logits.requires_grad
+    assert cache.layers[0].keys.shape[2] == 9
+
+
+@torch.no_grad()
+def test_forward_mode_derivatives_run_as_stock():
+    model, _ = enabled(stock("llama"))
+    embeds = model.get_input_embeddings()(prompt(5))
+    actual, expected = (
+        torch.func.jvp(lambda x, m=m: m(inputs_embeds=x).logits, (embeds,), (embeds.flip(1),))
+        for m in (model, stock("llama"))
+    )
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "lfm2"])
+@torch.no_grad()
+def test_padding_between_tokens_is_skipped_with_a_warning_where_stock_would_count_it(kind):
+    model, _ = enabled(stock(kind))
+    ids, mask = prompt(30), (torch.arange(30) // 4 != 5)[None]
+    with warning_once("padding between"):
+        actual = model(ids, attention_mask=mask, position_ids=mask.cumsum(dim=1) - 1).logits
+    assert_close(actual[mask], stock(kind)(ids[mask][None]).logits[0])

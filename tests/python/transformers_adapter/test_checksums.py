@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -104,6 +105,21 @@ def test_a_generate_that_is_interrupted_is_checked_all_the_same():
     with pytest.raises(KeyboardInterrupt):
         generate(model, prompt(20), logits_processor=[interrupt], **LONG)
     weight.neg_()
+    assert_generates_like(model, large(), prompt(20))
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+def test_weights_that_are_restored_as_soon_as_a_stream_ends(by_position, events):
+    model, _ = enabled(large())
+    weight = attention(model).v_proj.weight.data
+    streamer = SimpleNamespace(put=lambda _: events.append("put"), end=weight.neg_)
+    weight.neg_()
+    events.clear()
+    if by_position:
+        model.generate(prompt(20), *[None] * 6, streamer, **LONG)
+    else:
+        generate(model, prompt(20), streamer=streamer, **LONG)
+    assert events == ["put", "put", "read"] + ["put"] * 9  # The prompt comes first.
     assert_generates_like(model, large(), prompt(20))
 
 

@@ -91,6 +91,13 @@ class Logits(torch.nn.Module):
         return self.model(ids).logits
 
 
+def test_the_model_itself_can_be_exported():
+    model, _ = enabled(stock("llama"))
+    exported = torch.export.export(model, (prompt(9),), {"use_cache": False}).module()
+    ids = prompt(9, seed=1)
+    assert_close(exported(ids, use_cache=False).logits, stock("llama")(ids).logits)
+
+
 @torch.no_grad()
 def test_an_exported_model_holds_no_cached_result():
     model, _ = enabled(stock("llama"))

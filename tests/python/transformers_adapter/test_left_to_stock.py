@@ -1,6 +1,7 @@
 """A call that pagedkv cannot serve gives just what stock gives, with one warning."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -122,6 +123,19 @@ def test_training_mode_without_dropout_is_served(kind):
     assert model.training
     assert computed(model, prompt(20), do_sample=True, num_return_sequences=4) == 20
     assert_generates_like(model, reference, prompt(20), do_sample=True, num_return_sequences=4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_mode_is_served_while_another_thread_draws_numbers(mode):
+    reference = build("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0).train()
+    model, handle = enabled(reference)
+    with ThreadPoolExecutor(1) as pool, mode():
+        plain = model.transformer.ln_f.forward
+        model.transformer.ln_f.forward = lambda x: [pool.submit(torch.rand, 1).result(), plain(x)][
+            1
+        ]
+        assert_generates_like(model, reference, IDS)
+    assert handle.cache.stats().cached_bytes > 0
 
 
 NOISY = {

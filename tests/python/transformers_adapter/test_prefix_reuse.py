@@ -295,3 +295,15 @@ def test_a_hook_on_the_decoder_itself_sees_every_column():
         each.model.register_forward_hook(lambda _m, _x, out: outputs.append(out.last_hidden_state))
         generate(each, prompt(20), max_new_tokens=1)
     assert_close(*outputs)
+
+
+def test_a_hook_that_steers_only_generated_tokens_is_served_and_they_are_not_kept():
+    reference = build("llama")
+    model, handle = enabled(reference)
+    steer = lambda _m, _x, out: out + 1 if out.shape[1] == 1 else None  # noqa: E731
+    for each in model, reference:
+        each.model.layers[0].register_forward_hook(steer)
+    first = generate(model, prompt(20))
+    assert_same(first, generate(reference, prompt(20)))
+    assert_generates_like(model, reference, with_ending(first.sequences, 1))
+    assert handle.cache.stats().hit_tokens == 20

@@ -184,3 +184,12 @@ def test_a_forward_without_logits_to_keep_reuses_prefixes_in_generate(options):
         assert_generates_like(model, reference, ids, **options)
     assert handle.cache.stats().hit_tokens == 29
     assert score(model, reference, ids) == 30
+
+
+def test_a_hook_sees_every_token_of_each_call_that_is_scored():
+    model, _ = enabled(stock("llama"), keep_hidden=True)
+    seen = []
+    model.model.norm.register_forward_hook(lambda _m, _x, out: seen.append(out.shape[1]))
+    for _ in range(2):
+        model(CONTEXT)
+    assert seen == [100, 100]
