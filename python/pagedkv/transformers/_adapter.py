@@ -26,6 +26,8 @@ from pagedkv.transformers._hooks import drop_per_row_adapters
 from pagedkv.transformers._patch import Invocation, Override, takes
 
 _ONE_GRAPH = "it is traced as one graph, by `fullgraph=True`, torch.export or torch.jit.trace"
+REFUSAL = "pagedkv cannot serve a call: {}. It cannot run as stock either, since "
+_HELD = REFUSAL + "its `cache` is held by pagedkv; leave that out"
 
 # By the id of the model, which an adapter keeps alive. The model's `forward` cannot tell: anyone
 # may have wrapped that since.
@@ -43,14 +45,14 @@ class Adapter:
     """The model's `forward` notes which outputs are read; the decoder's computes only those.
 
     Args:
-        insists: Why a call that cannot be served is an error, and is not left to stock.
+        refusal: Makes a call that cannot be served an error. `{}` in it stands for the reason.
     """
 
-    def __init__(self, model: Any, decoder: PagedDecoder, insists: str | None = None) -> None:
+    def __init__(self, model: Any, decoder: PagedDecoder, refusal: str | None = None) -> None:
         self.decoder = decoder
         # Enables the model anew, and so replaces this adapter.
         self.on_change: Callable[[], None] | None = None
-        self._model, self._insists = model, insists
+        self._model, self._refusal = model, refusal
         self._config = decoder.module.config
         self._keeps_hidden = decoder.engine.hidden is not None
         self._head_reads_all = not takes(model, "forward", "logits_to_keep")
@@ -196,14 +198,11 @@ class Adapter:
 
     def _leave_to_stock(self, reason: str, is_paged: bool = False) -> None:
         """Warns, or raises where stock would not do."""
-        held = "its `cache` is held by pagedkv; leave that out" if is_paged else None
-        if (cause := self._insists or held) is None:
+        if self._refusal is None and not is_paged:
             self._warn(f"pagedkv leaves a call to stock Transformers: {reason}")
             return
         drop_per_row_adapters(self._model)
-        raise pagedkv.InvalidArgument(
-            f"pagedkv cannot serve a call: {reason}. It cannot run as stock either, since {cause}"
-        )
+        raise pagedkv.InvalidArgument((self._refusal or _HELD).format(reason))
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -14,7 +14,7 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from pagedkv import Cache, InvalidArgument, Rope
 from pagedkv.transformers import _self_check
-from pagedkv.transformers._adapter import Adapter
+from pagedkv.transformers._adapter import REFUSAL, Adapter
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._device import device_of
 from pagedkv.transformers._dispatch import misuse_in
@@ -138,7 +138,9 @@ def enable(
         members = Members(decoder)
         scopes = Scopes(members, frozen=frozen, has_stores=has_stores) if reuse else None
         paged = PagedDecoder(members, replace(engine, window=window, sinks=sinks), scopes)
-        adapter = Adapter(root, paged, None if window is None else "stock has no `window`")
+        adapter = Adapter(
+            root, paged, None if window is None else REFUSAL + "stock has no `window`"
+        )
         _warn_of_cut_keys(root, layout)
     except BaseException:
         if earlier is not None:

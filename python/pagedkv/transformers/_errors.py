@@ -6,7 +6,7 @@ from pagedkv import InvalidArgument
 class Unservable(InvalidArgument):
     """The call may be fine for stock Transformers, which then runs it if it can.
 
-    The message completes "pagedkv cannot serve this call: ...".
+    The message completes "pagedkv cannot serve a call: ...".
     """
 
 

@@ -134,7 +134,7 @@ def _eager(config: Any) -> Iterator[None]:
 @contextmanager
 def _served(model: Any, decoder: Any, engine: Engine) -> Iterator[None]:
     paged = PagedDecoder(Members(decoder), engine, FixedScopes())
-    adapter = Adapter(model, paged, insists="this is the self-check")
+    adapter = Adapter(model, paged, refusal="{}")
     adapter.install()
     try:
         with generating(model, {}):

@@ -10,7 +10,7 @@ from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._members import Members
 
 
-class _NoNoise(TorchDispatchMode):
+class _NoNoise(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Gives up before a number is drawn, so that stock then draws what it would have anyway."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
