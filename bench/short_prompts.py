@@ -75,6 +75,8 @@ def measure(session: Session, cases: list[str]) -> None:
     generation.prepare(session)
     for weights in ("float32", "bfloat16"):
         models = {side: generation.load(session, weights) for side in (generation.STOCK, OURS)}
+        # Where weights lie in memory can matter more than the differences that are measured here.
+        models[OURS].load_state_dict(models[generation.STOCK].state_dict(), assign=True)
         with pagedkv.transformers.enable(models[OURS]):
             for name in cases:
                 session.progress(f"{name} ({weights})")
