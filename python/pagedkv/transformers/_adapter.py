@@ -69,12 +69,12 @@ class Adapter:
         return bool(self._overrides)
 
     def install(self) -> None:
-        model = self._model
+        model, decoder = self._model, self.decoder.module
         # generate() says which logits it reads only to a `forward` with this parameter.
         extra = "logits_to_keep"
         self._overrides = [
             Override(model, "forward", self._call_model, self._model_skips, extra),
-            Override(self.decoder.module, "forward", self._call_decoder, self._decoder_skips),
+            Override(decoder, "forward", self._call_decoder, self._decoder_skips, own_limit=True),
             Override(model, "generate", self._call_generate),
         ]
         _installed[id(model)] = self

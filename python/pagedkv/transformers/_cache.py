@@ -214,7 +214,7 @@ class PagedCache(Cache):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         attender = current.attender
-        return attender.column if isinstance(attender, Pass) else self.columns
+        return attender.column.value if isinstance(attender, Pass) else self.columns
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0

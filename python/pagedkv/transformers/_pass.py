@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from pagedkv import Step
+from pagedkv.transformers._compile import Variable
 from pagedkv.transformers._dispatch import CausalMask
 from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._layout import Layout, StateKey, has_plain_expansion
@@ -34,7 +35,7 @@ class Pass:
         is_kept: bool,
     ) -> None:
         self.is_kept = is_kept  # Whether its tokens become a prefix for others.
-        self.column = column  # Where the first row begins, as stock's cache would count.
+        self.column = Variable(column)  # Where the first row begins, as stock's cache counts.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None
         self._layout = layout

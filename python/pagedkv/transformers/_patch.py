@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from pagedkv.transformers._compile import call_uncompiled
+from torch._dynamo import graph_break
+from torch.compiler import is_compiling
+
+from pagedkv.transformers._compile import begins_no_graph, call_uncompiled, resuming
 
 _OLD_NAMES = {"past_key_values": "cache", "cache_params": "cache"}
 
@@ -38,6 +41,7 @@ class Override:
         skips: Tells from the named arguments that a call needs no `serve`. A compiler traces it,
             so such a call stays in one graph.
         extra: A keyword to show in the signature. The method gets it only if it takes it.
+        own_limit: See `resuming`.
     """
 
     def __init__(
@@ -47,8 +51,9 @@ class Override:
         serve: Callable[[Invocation], Any],
         skips: Callable[[dict[str, Any]], bool] | None = None,
         extra: str | None = None,
+        own_limit: bool = False,
     ) -> None:
-        self._module, self._name = module, name
+        self._module, self._name, self._own_limit = module, name, own_limit
         self._earlier: Any = vars(module).get(name)  # Someone else's replacement.
         functools.update_wrapper(self, self.stock, updated=())  # generate() reads the signature.
         self._positional = parameters_of(module, name)
@@ -64,20 +69,36 @@ class Override:
             return self._earlier
         return MethodType(getattr(type(self._module), self._name), self._module)
 
+    @begins_no_graph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            invocation = self._invocation(args, kwargs)
+            if self._server_of(invocation) is None:
+                return invocation.proceed()
+            graph_break()
+        return call_uncompiled(self._dispatch, args, kwargs)
+
+    def _dispatch(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        invocation = self._invocation(args, kwargs)
+        serve = self._server_of(invocation)
+        invocation.stock = resuming(compiler, invocation.stock, self._own_limit)
+        return invocation.proceed() if serve is None else serve(invocation)
+
+    def _invocation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         named = dict(zip(self._positional, args, strict=False))
         named.update({_OLD_NAMES.get(name, name): value for name, value in kwargs.items()})
         if self._withheld is not None:
-            kwargs.pop(self._withheld, None)
+            kwargs = {name: value for name, value in kwargs.items() if name != self._withheld}
         stock = self._earlier
         if stock is None:  # A compiler would take a bound method for this object again.
             stock = functools.partial(getattr(type(self._module), self._name), self._module)
+        return Invocation(stock, args, kwargs, self._positional, named)
+
+    def _server_of(self, invocation: Invocation) -> Any:
         if (handlers := self._handlers) is None:
-            return stock(*args, **kwargs)
+            return None
         serve, skips = handlers
-        if skips is not None and skips(named):
-            return stock(*args, **kwargs)
-        return call_uncompiled(_invoke, stock, serve, args, kwargs, self._positional, named)
+        return None if skips is not None and skips(invocation.named) else serve
 
     def remove(self) -> None:
         self._handlers = None  # This lets go of the cache without waiting for the collector.
@@ -125,10 +146,6 @@ def takes(module: Any, name: str, keyword: str) -> bool:
     shown = inspect.signature(getattr(module, name)).parameters
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in shown.values())
     return keyword in shown or (is_open and keyword in parameters_of(module, name))
-
-
-def _invoke(stock: Callable[..., Any], serve: Callable[[Invocation], Any], *call: Any) -> Any:
-    return serve(Invocation(stock, *call))
 
 
 def _with_keyword(signature: inspect.Signature, name: str | None) -> inspect.Signature:

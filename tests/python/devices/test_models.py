@@ -88,10 +88,10 @@ def test_half_of_the_free_memory_is_taken_and_comes_back_without_the_collector(m
         gc.enable()
 
 
-def test_a_model_that_is_spread_or_has_moved_is_refused():
+def test_a_spread_model_is_refused_and_a_moved_one_is_left_to_stock():
     model, _ = enabled(stock("llama"))
     model.model.layers[1].to(GPU)
     with pytest.raises(InvalidArgument, match="spread over cpu and cuda:0"):
         enable(model)
-    with pytest.raises(InvalidArgument, match=r"on cpu to .* on cuda:0 after enable"):
-        generate(model.to(GPU), prompt(3).to(GPU))
+    with pytest.warns(UserWarning, match=r"on cpu to .* on cuda:0 after enable"):
+        assert_generates_like(model.to(GPU), stock("llama"), input_ids=prompt(3))

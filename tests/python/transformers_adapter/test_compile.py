@@ -26,7 +26,9 @@ def graphs():
             return graph.forward
 
     torch.compiler.reset()
-    yield Graphs()
+    # Past that limit a model runs uncompiled, and its results would not show it.
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        yield Graphs()
     torch.compiler.reset()
 
 
@@ -56,6 +58,15 @@ def test_a_compiled_model_runs_on_pagedkv_with_attention_in_its_graph(kind, orde
     count = len(graphs)
     assert_generates_like(model, stock(kind), **batch, max_new_tokens=20)
     assert len(graphs) == count
+
+
+@pytest.mark.parametrize("order", ["before", "after", "module"])
+def test_new_lengths_need_no_new_graphs(order, graphs):
+    model, _ = compiled("llama", order, backend=graphs.backend)
+    for length in (12, 13, 40):
+        assert_generates_like(model, stock("llama"), prompt(length, seed=length), max_new_tokens=12)
+    # As in stock, there is one for the first prompt, one for any prompt, and one for decoding.
+    assert sum("pagedkv._step_attend" in code for code in graphs) == 3
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
