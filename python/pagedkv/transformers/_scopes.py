@@ -163,6 +163,6 @@ class Scopes(FixedScopes):
 
 
 def _is_worth_keeping(jobs: list[Job], outlook: Outlook | None) -> bool:
-    new_tokens = 1 if outlook is None else outlook.new_tokens
+    new_tokens = 0 if outlook is None else outlook.new_tokens
     reads = sum(len(job.ids) for job in jobs) / _PROMPT_TOKENS_PER_READ
-    return new_tokens is None or reads + new_tokens - 1 >= _READS_WORTH_KEEPING
+    return new_tokens is None or reads + new_tokens >= _READS_WORTH_KEEPING

@@ -50,6 +50,16 @@ def test_a_very_small_call_reads_and_keeps_nothing_until_it_comes_again(events):
     assert [computed(model, prompt(12)) for _ in range(2)] == [12, 1]
 
 
+@pytest.mark.parametrize(
+    ("length", "new_tokens", "is_kept"),
+    [(5, 8, True), (8, 7, True), (7, 7, False), (56, 1, True), (55, 1, False)],
+)
+def test_a_call_is_kept_from_64_tokens_of_work_with_8_for_each_new_one(length, new_tokens, is_kept):
+    model, _ = enabled(large())
+    generate(model, prompt(length), max_new_tokens=new_tokens)
+    assert computed(model, prompt(length)) == (1 if is_kept else length)
+
+
 @torch.no_grad()
 def test_a_very_small_call_that_can_skip_nothing_never_reads(events):
     model, _ = enabled(large())
