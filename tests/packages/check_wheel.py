@@ -11,6 +11,7 @@ import pagedkv
 package = Path(pagedkv.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+assert (package / "transformers/_launch/site/sitecustomize.py").exists()  # Nothing imports it.
 
 wheel = importlib.metadata.distribution("pagedkv")
 command = [Path(sys.prefix, "bin", "pagedkv"), "info", "--json"]
