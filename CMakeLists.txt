@@ -12,6 +12,8 @@ if(CMAKE_CROSSCOMPILING)
 else()
   option(PAGEDKV_VALKEY "Build ValkeyStore, which needs hiredis" ON)
 endif()
+# Most of a file's compile time goes into standard headers, which joined files read once.
+option(PAGEDKV_UNITY_BUILD "Compile the files of each folder as one" ON)
 set(PAGEDKV_SANITIZE "" CACHE STRING "Sanitizers for everything built here: address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL)

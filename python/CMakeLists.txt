@@ -21,9 +21,10 @@ nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pag
   src/torch_threads.cpp
 )
 target_compile_options(nanobind-static PRIVATE -w)  # Not our code.
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE pagedkv::pagedkv ${CMAKE_DL_LIBS})
-set_source_files_properties(src/module.cpp PROPERTIES
-                            COMPILE_DEFINITIONS PAGEDKV_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(_core PRIVATE PAGEDKV_VERSION="${PROJECT_VERSION}")
+set_target_properties(_core PROPERTIES UNITY_BUILD ${PAGEDKV_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 if(LINUX)
   # Another module in the process may embed another pagedkv.
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/format.h"
 #include "bindings.h"
 #include "tensor.h"
 
@@ -10,15 +11,10 @@ namespace {
 
 Format to_format(nb::handle value, Argument argument) {
   const std::string name = to_text(value, argument);
-  if (name == "float32") return Format::kFloat32;
-  if (name == "float16") return Format::kFloat16;
-  if (name == "bfloat16") return Format::kBFloat16;
-  if (name == "float8_e4m3" || name == "float8_e4m3fn") return Format::kFloat8E4M3;
-  if (name == "float8_e5m2") return Format::kFloat8E5M2;
-  if (name == "int8") return Format::kInt8;
-  if (name == "int4") return Format::kInt4;
-  refuse(argument, value,
-         "'float32', 'float16', 'bfloat16', 'float8_e4m3', 'float8_e5m2', 'int8' or 'int4'");
+  // The FP8 type that has no infinity goes by this name in torch and NumPy.
+  const std::optional<Format> format = parse_format(name == "float8_e4m3fn" ? "float8_e4m3" : name);
+  if (!format) refuse(argument, value, format_names("'", " or "));
+  return *format;
 }
 
 DType to_dtype(nb::handle value, Argument argument) {

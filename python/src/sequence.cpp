@@ -90,7 +90,7 @@ void save(const SequenceHandle& self, nb::handle path) {
   without_gil([&] { self.sequence.save(name); });
 }
 
-nb::str describe(const SequenceHandle& self) {
+nb::str describe_sequence(const SequenceHandle& self) {
   try {
     return nb::str("<pagedkv.Sequence of {} tokens>").format(self.sequence.length());
   } catch (const InvalidArgument&) {
@@ -120,7 +120,7 @@ void bind_sequence(nb::module_& module) {
           "__len__", [](const SequenceHandle& self) { return self.sequence.length(); },
           "The next position. Tokens that slid out of view still count.")
       .def("__bool__", [](const SequenceHandle&) { return true; })
-      .def("__repr__", describe)
+      .def("__repr__", describe_sequence)
       .def_prop_ro("tokens", tokens, "The ids of the leading part that other sequences can reuse.")
       .def_prop_ro(
           "is_open", [](const SequenceHandle& self) { return self.sequence.is_open(); },

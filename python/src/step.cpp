@@ -121,7 +121,7 @@ void leave(StepHandle& self, nb::handle error_type, nb::handle /*error*/, nb::ha
   });
 }
 
-nb::str describe(const StepHandle& self) {
+nb::str describe_step(const StepHandle& self) {
   return nb::str("<pagedkv.Step of {} tokens in {} sequences, {}>")
       .format(self.tokens, self.sequences, self.step.is_open() ? "open" : "ended");
 }
@@ -141,7 +141,7 @@ void bind_step(nb::module_& module) {
       "threads take turns; different steps run at once.")
       .def("__enter__", [](nb::handle_t<StepHandle> self) { return nb::borrow(self); })
       .def("__exit__", leave, any("error_type"), any("error"), any("traceback"))
-      .def("__repr__", describe)
+      .def("__repr__", describe_step)
       .def_prop_ro("positions", positions, "The position of each new token, as NumPy int64.")
       .def_prop_ro(
           "is_open", [](const StepHandle& self) { return self.step.is_open(); },

@@ -6,23 +6,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 
+#include "backend/kv_view.h"
 #include "pagedkv/sequence.h"
 #include "pagedkv/tensor.h"
 #include "plan/plan.h"
 
 namespace pagedkv {
-
-struct AttendArguments {
-  TensorView q;
-  MutableTensorView out;
-  float scale = 1;
-  float softcap = 0;  // 0: none.
-  std::optional<TensorView> sink_logits;
-  std::optional<MutableTensorView> lse;
-};
 
 /// What a step asks for. All that it refers to outlives the step's runner.
 struct StepWork {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <sstream>
+#include <initializer_list>
+#include <ostream>
 #include <string>
 #include <string_view>
 
@@ -10,11 +11,26 @@
 
 namespace pagedkv {
 
+/// A reference to anything that a stream can print. Hiding its type keeps the code for each of the
+/// library's hundreds of messages small, and quick to compile.
+struct MessagePart {
+  explicit MessagePart(const char* text)
+      : value(text),
+        print([](std::ostream& out, const void* at) { out << static_cast<const char*>(at); }) {}
+  template <class T>
+  explicit MessagePart(const T& part)
+      : value(&part),
+        print([](std::ostream& out, const void* at) { out << *static_cast<const T*>(at); }) {}
+
+  const void* value;
+  void (*print)(std::ostream& out, const void* value);
+};
+
+std::string join_parts(std::initializer_list<MessagePart> parts);
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  return join_parts({MessagePart(parts)...});
 }
 
 template <class E = InvalidArgument, class... Parts>

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/check.h"
+#include "base/format.h"
 
 namespace pagedkv {
 namespace {
@@ -12,7 +13,7 @@ struct Description {
   int64_t bytes;
 };
 
-// In the order of the enums.
+// In the order of the enum.
 constexpr auto kDTypes = std::to_array<Description>({
     {"float32", 4},
     {"float16", 2},
@@ -30,20 +31,21 @@ constexpr auto kDTypes = std::to_array<Description>({
     {"uint64", 8},
     {"bool", 1},
 });
-constexpr auto kFormats =
-    std::to_array({"float32", "float16", "bfloat16", "float8_e4m3", "float8_e5m2", "int8", "int4"});
 
-template <class Table, class Enum>
-const auto& look_up(const Table& table, Enum value, Enum first, const char* kind) {
-  const size_t index = static_cast<size_t>(value) - static_cast<size_t>(first);
-  require(index < table.size(), static_cast<int>(value), " is not a ", kind);
-  return table[index];
+const Description& describe(DType dtype) {
+  const size_t index = static_cast<size_t>(dtype) - static_cast<size_t>(DType::kFloat32);
+  require(index < kDTypes.size(), static_cast<int>(dtype), " is not a DType");
+  return kDTypes[index];
 }
 
 }  // namespace
 
-int64_t size_of(DType dtype) { return look_up(kDTypes, dtype, DType::kFloat32, "DType").bytes; }
-const char* name_of(DType dtype) { return look_up(kDTypes, dtype, DType::kFloat32, "DType").name; }
-const char* name_of(Format format) { return look_up(kFormats, format, Format::kFloat32, "Format"); }
+int64_t size_of(DType dtype) { return describe(dtype).bytes; }
+const char* name_of(DType dtype) { return describe(dtype).name; }
+
+const char* name_of(Format format) {
+  require(is_format(static_cast<int>(format)), static_cast<int>(format), " is not a Format");
+  return format_info(format).name;
+}
 
 }  // namespace pagedkv

@@ -1,6 +1,5 @@
-set(sources arguments.cpp boundary.cpp cache.cpp callbacks.cpp info.cpp options.cpp sequence.cpp
-            step.cpp store.cpp tensors.cpp)
-target_sources(pagedkv_objects PRIVATE ${sources})
+pagedkv_add_sources(arguments.cpp boundary.cpp cache.cpp callbacks.cpp info.cpp options.cpp
+                    sequence.cpp step.cpp store.cpp tensors.cpp)
 
 # The C header needs DLPack's. A copy goes along as pagedkv/dlpack.h, so that users need no more
 # flags and their own copy is never hidden.
@@ -8,8 +7,7 @@ pagedkv_find_headers(PAGEDKV_DLPACK_DIR dlpack/dlpack.h dlpack 1.3)
 list(GET PAGEDKV_HEADER_DIRS -1 found)
 set(staged ${PROJECT_BINARY_DIR}/dlpack)
 configure_file(${found}/dlpack/dlpack.h ${staged}/pagedkv/dlpack.h COPYONLY)
-set_source_files_properties(${sources} TARGET_DIRECTORY pagedkv_objects
-                            PROPERTIES INCLUDE_DIRECTORIES ${staged})
+target_include_directories(pagedkv_objects PRIVATE ${staged})
 target_include_directories(pagedkv PUBLIC $<BUILD_INTERFACE:${staged}>)
 if(PAGEDKV_INSTALL AND NOT SKBUILD)
   install(FILES ${staged}/pagedkv/dlpack.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/pagedkv)

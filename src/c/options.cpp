@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/format.h"
 #include "c/arguments.h"
 #include "c/handles.h"
 #include "c/tensors.h"
@@ -10,27 +11,12 @@ namespace pagedkv::c {
 namespace {
 
 std::optional<Format> to_format(pagedkv_format format, const char* name) {
-  switch (format) {
-    case 0:
-      return std::nullopt;
-    case PAGEDKV_FORMAT_FLOAT32:
-      return Format::kFloat32;
-    case PAGEDKV_FORMAT_FLOAT16:
-      return Format::kFloat16;
-    case PAGEDKV_FORMAT_BFLOAT16:
-      return Format::kBFloat16;
-    case PAGEDKV_FORMAT_FLOAT8_E4M3:
-      return Format::kFloat8E4M3;
-    case PAGEDKV_FORMAT_FLOAT8_E5M2:
-      return Format::kFloat8E5M2;
-    case PAGEDKV_FORMAT_INT8:
-      return Format::kInt8;
-    case PAGEDKV_FORMAT_INT4:
-      return Format::kInt4;
-    default:
-      throw Misuse("a layer's " + std::string(name) + " is " + std::to_string(format) +
-                   "; pass one of the PAGEDKV_FORMAT constants");
+  if (format == 0) return std::nullopt;
+  if (!is_format(format)) {
+    throw Misuse("a layer's " + std::string(name) + " is " + std::to_string(format) +
+                 "; pass one of the PAGEDKV_FORMAT constants");
   }
+  return static_cast<Format>(format);  // The constants have the enum's values.
 }
 
 /// A count that was forgotten would silently give the default in place of the values.

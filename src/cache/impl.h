@@ -10,10 +10,10 @@
 
 #include "backend/backend.h"
 #include "base/process.h"
+#include "model/model.h"
 #include "pagedkv/cache.h"
 #include "pages/books.h"
 #include "pages/transaction.h"
-#include "plan/model.h"
 #include "plan/plan.h"
 #include "store/spill_file.h"
 #include "tiers/tiers.h"

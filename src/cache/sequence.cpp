@@ -150,11 +150,12 @@ void Sequence::slide(int64_t window, int64_t sinks) {
           "; it must be at least 1, and below 2^61");
   require(sinks >= 0 && sinks < window, "slide: sinks is ", sinks,
           "; it must be from 0 to window - 1 = ", window - 1, ", since the window counts them");
-  const Sight& sight = sequence.history->sight;
-  require(sight.recent == kEndless || (sinks <= sight.sinks && window - sinks <= sight.recent),
+  const Visibility& visibility = sequence.history->visibility;
+  require(visibility.recent == kEndless ||
+              (sinks <= visibility.sinks && window - sinks <= visibility.recent),
           "slide: a second slide may only narrow, but window ", window, " with ", sinks,
-          " sinks would show keys that window ", sight.sinks + sight.recent, " with ", sight.sinks,
-          " sinks hides");
+          " sinks would show keys that window ", visibility.sinks + visibility.recent, " with ",
+          visibility.sinks, " sinks hides");
   sequence.cache->books.slide(*sequence.history, sinks, window - sinks);
 }
 

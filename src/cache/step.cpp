@@ -111,7 +111,7 @@ AttendArguments check_attend(const Open& open, const LayerSpec& spec, const Tens
     require(!may_overlap(*options.lse, q) && !may_overlap(*options.lse, out),
             "attend: lse overlaps q or out; pass a separate tensor");
   }
-  return {q, out, scale, options.softcap.value_or(0), options.sink_logits, options.lse};
+  return {q, out, {scale, options.softcap.value_or(0)}, options.sink_logits, options.lse};
 }
 
 /// Names the first layer or state that the step has not written.

@@ -11,8 +11,8 @@
 
 #include "base/views.h"
 #include "pagedkv/ops.h"
-#include "plan/move.h"
-#include "plan/route.h"
+#include "plan/ops/move.h"
+#include "plan/ops/route.h"
 
 namespace pagedkv::ops {
 

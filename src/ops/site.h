@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ops/arguments.h"
-#include "plan/route.h"
+#include "plan/ops/route.h"
 
 namespace pagedkv::ops {
 

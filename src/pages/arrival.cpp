@@ -22,7 +22,7 @@ Outline outline_of(const History& history) {
   outline.scope = PrefixIndex::scope(history.cursor);
   outline.tokens = PrefixIndex::tokens(history.cursor);
   outline.length = history.length;
-  outline.sight = history.sight;
+  outline.visibility = history.visibility;
   for (const GroupTable& table : history.tables) outline.held.push_back(table.held);
   for (const Snapshot& snapshot : history.snapshots) outline.snapshots.push_back(snapshot.position);
   return outline;
@@ -46,7 +46,7 @@ Arrival::Arrival(Books& books, const Outline& outline, bool share)
     const int64_t page_size = books.model().page_size;
     books.index().extend(history_, outline.tokens);  // It has no page to offer yet.
     history_.length = outline.length;
-    history_.sight = outline.sight;
+    history_.visibility = outline.visibility;
     for (size_t group = 0; group < outline.held.size(); ++group) {
       GroupTable& table = history_.tables[group];
       table.held = outline.held[group];

@@ -16,7 +16,7 @@ struct Outline {
   std::string scope;
   std::vector<Token> tokens;  // The ids of the reusable leading part.
   int64_t length = 0;
-  Sight sight;
+  Visibility visibility;
   std::vector<RangeSet> held;      // [group]
   std::vector<int64_t> snapshots;  // Their positions, in order.
 };

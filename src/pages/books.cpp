@@ -54,8 +54,8 @@ History Books::open(const std::string& scope, std::span<const Token> prompt) {
 History Books::fork(const History& parent, int64_t at) {
   History child;
   child.length = at;
-  child.sight = parent.sight;
-  child.sight.hidden.cut(at);
+  child.visibility = parent.visibility;
+  child.visibility.hidden.cut(at);
   child.cursor = parent.cursor;
   for (const GroupTable& from : parent.tables) {
     GroupTable& table = child.tables.emplace_back();
@@ -93,7 +93,7 @@ void Books::offer_last_holdings(History& history, int64_t position) {
 }
 
 void Books::release_from(History& history, int64_t length) noexcept {
-  history.sight.hidden.cut(length);
+  history.visibility.hidden.cut(length);
   for (GroupTable& table : history.tables) table.held.cut(length);
   history.length = length;
   // Last position first, across all kinds of page, so that a prefix is evicted after its
@@ -129,21 +129,21 @@ void Books::close(History& history) noexcept {
 }
 
 void Books::slide(History& history, int64_t sinks, int64_t recent) {
-  history.sight.sinks = sinks;
-  history.sight.recent = recent;
+  history.visibility.sinks = sinks;
+  history.visibility.recent = recent;
   release_passed(history);
 }
 
 void Books::keep(History& history, const RangeSet& ranges) {
   const RangeSet all({0, history.length});
-  RangeSet hidden = all.without(ranges.without(history.sight.hidden));
+  RangeSet hidden = all.without(ranges.without(history.visibility.hidden));
   std::vector<RangeSet> rests;  // What can throw comes before the first change.
   rests.reserve(history.tables.size());
   for (const GroupTable& table : history.tables) rests.push_back(table.held.without(hidden));
   for (size_t group = 0; group < rests.size(); ++group) {
     drop(history.tables[group], hidden, std::move(rests[group]));
   }
-  history.sight.hidden = std::move(hidden);
+  history.visibility.hidden = std::move(hidden);
 }
 
 void Books::release_passed(History& history) noexcept {
@@ -151,7 +151,7 @@ void Books::release_passed(History& history) noexcept {
   for (size_t group = 0; group < history.tables.size(); ++group) {
     best_effort([&] {
       // One query further back than rewinding needs, so that what the last one saw can be read.
-      const RangeSet passed = history.sight.passed(earliest - 1, model_.groups[group].window);
+      const RangeSet passed = history.visibility.passed(earliest - 1, model_.groups[group].window);
       GroupTable& table = history.tables[group];
       if (!passed.empty()) drop(table, passed, table.held.without(passed));
     });

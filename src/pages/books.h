@@ -6,11 +6,11 @@
 #include <span>
 #include <string>
 
+#include "model/model.h"
 #include "pages/history.h"
 #include "pages/pool.h"
 #include "pages/prefix_index.h"
 #include "pages/spill_pool.h"
-#include "plan/model.h"
 
 namespace pagedkv {
 

@@ -9,9 +9,9 @@ namespace {
 /// between the two works either: a key stays in view from its own position on.
 int64_t before_lost_keys(const History& history, const GroupTable& table, int64_t window,
                          int64_t at) {
-  const Sight& sight = history.sight;
-  const RangeSet lost = RangeSet({0, at}).without(sight.hidden).without(table.held);
-  const RangeSet needed = lost.without(sight.passed(at, window));
+  const Visibility& visibility = history.visibility;
+  const RangeSet lost = RangeSet({0, at}).without(visibility.hidden).without(table.held);
+  const RangeSet needed = lost.without(visibility.passed(at, window));
   if (needed.empty()) return at;
   // The query just after a lost key needs it, so the whole of that lost range is ruled out.
   const int64_t key = needed.ranges().front().start;

@@ -5,9 +5,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "model/model.h"
 #include "pages/page.h"
-#include "pages/range_set.h"
-#include "plan/model.h"
+#include "plan/range_set.h"
+#include "plan/visibility.h"
 
 namespace pagedkv {
 
@@ -42,28 +43,6 @@ struct Snapshot {
   Page* page = nullptr;
 };
 
-/// What `slide` and `keep` leave in view, on top of each layer's window.
-struct Sight {
-  int64_t sinks = 0;
-  int64_t recent = kEndless;
-  RangeSet hidden;
-
-  /// The first position that a query at `position` sees among the sinks, and among the others.
-  [[nodiscard]] static int64_t first_sink(int64_t position, int64_t window) {
-    return std::max<int64_t>(0, position - window + 1);
-  }
-  [[nodiscard]] int64_t first_recent(int64_t position, int64_t window) const {
-    return std::max(sinks, position - std::min(window, recent) + 1);
-  }
-
-  /// The keys that a query at `position`, and every later one, has left behind.
-  [[nodiscard]] RangeSet passed(int64_t position, int64_t window) const {
-    RangeSet keys({0, first_sink(position, window)});
-    keys.append({sinks, first_recent(position, window)});
-    return keys;
-  }
-};
-
 /// A place in the prefix index: the sequence's first `length` tokens lie on the path to `node`.
 struct Cursor {
   PrefixNode* node = nullptr;
@@ -74,7 +53,7 @@ struct History {
   int64_t length = 0;
   std::vector<GroupTable> tables;   // [group]
   std::vector<Snapshot> snapshots;  // In order. Position 0 needs none.
-  Sight sight;
+  Visibility visibility;
   Cursor cursor;
   bool in_step = false;
 };

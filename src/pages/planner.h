@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <span>
 
+#include "model/model.h"
 #include "pagedkv/step.h"
 #include "pages/transaction.h"
-#include "plan/model.h"
 #include "plan/plan.h"
 
 namespace pagedkv {

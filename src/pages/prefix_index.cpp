@@ -82,7 +82,7 @@ PrefixIndex::~PrefixIndex() {
 }
 
 int64_t PrefixIndex::first_needed(size_t group, int64_t length) const {
-  return Sight::first_sink(length - rewind_ - 1, model_.groups[group].window);
+  return Visibility::first_sink(length - rewind_ - 1, model_.groups[group].window);
 }
 
 bool PrefixIndex::ends_page(const PrefixNode& node) const {

@@ -8,11 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "model/model.h"
 #include "pagedkv/sequence.h"
 #include "pages/history.h"
 #include "pages/pool.h"
 #include "pages/prefix_node.h"
-#include "plan/model.h"
 
 namespace pagedkv {
 

@@ -221,11 +221,12 @@ void Transaction::commit_snapshots(Growth& growth, const Kept& kept) {
 
 void Transaction::offer(Growth& growth, const Kept& kept, int64_t before) {
   History& history = *growth.history;
-  const Sight& sight = history.sight;
+  const Visibility& visibility = history.visibility;
   // Up to the first token that the slide hid a key from.
-  const int64_t count = std::clamp<int64_t>(sight.sinks + sight.recent - before, 0, kept.count);
+  const int64_t count =
+      std::clamp<int64_t>(visibility.sinks + visibility.recent - before, 0, kept.count);
   if (count == 0 || growth.tokens.empty() || history.cursor.length != before ||
-      !sight.hidden.empty()) {
+      !visibility.hidden.empty()) {
     return offer_tail(history, before);
   }
   for (int64_t i = 0; i < count; ++i) growth.tokens[i] = growth.tokens[kept.token(i)];

@@ -1,7 +1,9 @@
-// What a step asks of a back end, as plain data. Pages are named by their byte address in the
-// back end's memory. A "token" is an index among the new tokens of the whole batch.
+// What a step asks of a back end, as plain data. A "token" is an index among the new tokens of the
+// whole batch. A page's number is multiplied by the page stride of a view (backend/kv_view.h). A
+// `Cache` has pages of several sizes, so it numbers them by byte address, with a stride of 1.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -51,7 +53,9 @@ struct Span {
   int32_t token = kNoTree;  // For nodes of a tree: the token of the first key.
   bool sink = false;        // These keys outlast the slide.
 
-  bool operator==(const Span&) const = default;
+  auto operator<=>(const Span&) const = default;
+
+  [[nodiscard]] constexpr bool in_tree() const { return token != kNoTree; }
 
   /// Whether `Query::rank` is the same for both.
   [[nodiscard]] bool ranks_like(const Span& other) const {
@@ -59,11 +63,12 @@ struct Span {
   }
 };
 
-/// What one token sees of the spans that it meets.
+/// Where one token stands, and the bounds of what it sees. plan/mask.h applies them.
 struct Query {
-  int64_t position = 0;      // The last position that it sees.
-  int64_t first_sink = 0;    // The first one, in sink spans.
-  int64_t first_recent = 0;  // The first one, in other spans.
+  int64_t position = 0;      // For RoPE, and as a key in a tree.
+  int64_t first_sink = 0;    // The first position that it sees in sink spans.
+  int64_t first_recent = 0;  // The first one in other spans.
+  int64_t last_visible = 0;  // Negative if, and only if, it sees no key at all.
   // Added to a span's `hidden_before`: the position to rotate this query to, so that its distance
   // from those keys counts visible keys only.
   int64_t sink_rank = 0;
@@ -72,18 +77,13 @@ struct Query {
   int32_t enter = 0;
   int32_t leave = 0;
 
-  [[nodiscard]] constexpr int64_t first(const Span& span) const {
-    return span.sink ? first_sink : first_recent;
-  }
   [[nodiscard]] constexpr int64_t rank(const Span& span) const {
     return (span.sink ? sink_rank : recent_rank) + span.hidden_before;
   }
-  [[nodiscard]] constexpr bool sees_node(const Span& span, const Query& node) const {
-    return node.enter <= enter && enter < node.leave && node.position >= first(span);
-  }
 };
 
-/// Some tokens meet some spans. A token's attention is the merge of all its passes.
+/// A set of tokens that attend over a list of spans together, so that those keys are read once.
+/// A token's attention is the merge of the results of all its passes.
 struct Pass {
   size_t first_span = 0;
   size_t span_count = 0;
@@ -91,7 +91,7 @@ struct Pass {
   size_t token_count = 0;
 };
 
-/// The attention of one group, the same for each of its layers.
+/// The attention of one batch. It serves every layer that has the same pages and window.
 struct AttentionPlan {
   std::vector<Query> queries;  // [token]
   std::vector<Span> spans;

@@ -48,7 +48,7 @@ fs::path folder_of(const fs::path& path) {
 
 fs::path temporary_beside(const fs::path& path) {
   std::random_device random;
-  return folder_of(path) / concat(NewFile::kTemporaryPrefix, std::hex, random(), random());
+  return folder_of(path) / concat(NewFile::kTemporaryPrefix, random(), "-", random());
 }
 
 /// A file without a name vanishes with a killed writer. Returns -1 where there is no such thing.

@@ -1,8 +1,8 @@
 // What must be the same for a record to mean the same: the model's name, layers and states.
 #pragma once
 
+#include "model/model.h"
 #include "pagedkv/cache.h"
-#include "plan/model.h"
 #include "store/record.h"
 
 namespace pagedkv {

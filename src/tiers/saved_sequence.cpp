@@ -33,11 +33,11 @@ Header header_for(const Site& site, const Outline& outline) {
   Header header{site.identity, {}};
   header.metadata["kind"] = "sequence";
   header.metadata["length"] = std::to_string(outline.length);
-  header.metadata["sinks"] = std::to_string(outline.sight.sinks);
-  header.metadata["recent"] = std::to_string(outline.sight.recent);
+  header.metadata["sinks"] = std::to_string(outline.visibility.sinks);
+  header.metadata["recent"] = std::to_string(outline.visibility.recent);
   header.tensors = {{"scope", DType::kUInt8, {std::ssize(outline.scope)}},
                     {"tokens", DType::kInt64, {std::ssize(outline.tokens)}},
-                    {"hidden", DType::kInt64, {std::ssize(outline.sight.hidden.ranges()), 2}},
+                    {"hidden", DType::kInt64, {std::ssize(outline.visibility.hidden.ranges()), 2}},
                     {"snapshots", DType::kInt64, {std::ssize(outline.snapshots)}}};
   for (size_t group = 0; group < outline.held.size(); ++group) {
     const RangeSet& held = outline.held[group];
@@ -64,12 +64,13 @@ RangeSet read_ranges(const RecordReader& record, const std::string& name, int64_
 
 /// Checks what the books take for granted of every sequence.
 void check_outline(const Model& model, const Outline& outline) {
-  const Sight& sight = outline.sight;
-  possible(sight.recent >= 1 && (sight.recent == kEndless ? sight.sinks == 0
-                                                          : sight.sinks + sight.recent < kEndless),
+  const Visibility& visibility = outline.visibility;
+  possible(visibility.recent >= 1 &&
+               (visibility.recent == kEndless ? visibility.sinks == 0
+                                              : visibility.sinks + visibility.recent < kEndless),
            "slide");
   possible(std::ssize(outline.tokens) <= outline.length, "tokens");
-  possible(model.states.empty() || sight.hidden.empty(), "hidden");
+  possible(model.states.empty() || visibility.hidden.empty(), "hidden");
   const std::vector<int64_t>& snapshots = outline.snapshots;
   possible(std::ranges::adjacent_find(snapshots, std::greater_equal{}) == snapshots.end() &&
                (snapshots.empty() || (!model.states.empty() && snapshots.front() >= 1 &&
@@ -78,12 +79,13 @@ void check_outline(const Model& model, const Outline& outline) {
   possible(model.states.empty() || outline.length == 0 || !snapshots.empty(), "snapshots");
   for (size_t group = 0; group < outline.held.size(); ++group) {
     const RangeSet& held = outline.held[group];
-    const RangeSet in_view = RangeSet({0, outline.length})
-                                 .without(sight.hidden)
-                                 .without(sight.passed(outline.length, model.groups[group].window));
-    possible(
-        in_view.without(held).empty() && count_of(held.without(sight.hidden)) == count_of(held),
-        held_name(group));
+    const RangeSet in_view =
+        RangeSet({0, outline.length})
+            .without(visibility.hidden)
+            .without(visibility.passed(outline.length, model.groups[group].window));
+    possible(in_view.without(held).empty() &&
+                 count_of(held.without(visibility.hidden)) == count_of(held),
+             held_name(group));
   }
 }
 
@@ -96,8 +98,8 @@ Outline read_outline(const Site& site, const RecordReader& record) {
   Outline outline;
   outline.length = record.number("length");
   possible(outline.length <= kMaxLength, "length");
-  outline.sight = {record.number("sinks"), record.number("recent"),
-                   read_ranges(record, "hidden", outline.length)};
+  outline.visibility = {record.number("sinks"), record.number("recent"),
+                        read_ranges(record, "hidden", outline.length)};
   outline.tokens = record.read_integers("tokens", 0);
   outline.snapshots = record.read_integers("snapshots", 0);
   const PlacedTensor& scope = record.tensor("scope");
@@ -149,7 +151,7 @@ void write_sequence(const Site& site, const History& history, const Outline& out
   };
   write("scope", outline.scope);
   write("tokens", outline.tokens);
-  write("hidden", outline.sight.hidden.ranges());
+  write("hidden", outline.visibility.hidden.ranges());
   write("snapshots", outline.snapshots);
   for (size_t group = 0; group < outline.held.size(); ++group) {
     write(held_name(group), outline.held[group].ranges());

@@ -14,23 +14,6 @@ std::string tensor_name(size_t layer, const char* plane) {
 
 std::string state_name(size_t state) { return "states." + std::to_string(state); }
 
-DType element_of(Format format) {
-  switch (format) {
-    case Format::kFloat32:
-      return DType::kFloat32;
-    case Format::kFloat16:
-      return DType::kFloat16;
-    case Format::kBFloat16:
-      return DType::kBFloat16;
-    case Format::kFloat8E4M3:
-      return DType::kFloat8E4M3;
-    case Format::kFloat8E5M2:
-      return DType::kFloat8E5M2;
-    default:
-      return DType::kUInt8;  // Codes, a scale and a zero.
-  }
-}
-
 /// A layer's tensors in a record. A latent layer has its keys twice, and uses the first.
 struct LayerTensors {
   LayerTensors(const RecordLayout& record, const Model& model, size_t layer)
@@ -118,7 +101,7 @@ void add_layer_tensors(Header& header, const Model& model, size_t group, int64_t
   for (const size_t index : layers_of(model, group)) {
     const LayerSpec& layer = model.layers[index];
     const auto add = [&](const char* name, const Plane& plane) {
-      const DType dtype = element_of(plane.format);
+      const DType dtype = format_info(plane.format).record_dtype;
       const int64_t width = dtype == DType::kUInt8 ? row_bytes(plane.format, plane.dim) : plane.dim;
       header.tensors.push_back({tensor_name(index, name), dtype, {tokens, layer.kv_heads, width}});
     };

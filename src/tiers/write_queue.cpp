@@ -15,7 +15,7 @@ using Status = Store::Status;
 
 constexpr size_t kMaxJobs = 1024;
 constexpr int64_t kMaxCopiedBytes = int64_t{256} << 20;
-constexpr int64_t kBatchBytes = int64_t{4} << 20;
+constexpr int64_t kWriteBatchBytes = int64_t{4} << 20;
 
 /// Runs `action` outside the lock. Returns false if it threw.
 template <class Action>
@@ -164,7 +164,7 @@ void WriteQueue::work() {
     } else if (jobs_.front().mode == Mode::kRepair && !jobs_.front().items) {
       list_items(lock, jobs_.front());  // It waits for the stores, so nobody may wait for it.
     } else {
-      copy_out(lock, kBatchBytes, true);
+      copy_out(lock, kWriteBatchBytes, true);
     }
   }
   settle(lock);
@@ -252,7 +252,7 @@ void WriteQueue::copy_item(Lock& lock, Job& job, Item item) {
 void WriteQueue::send(Lock& lock) {
   std::list<Copy> batch;
   int64_t bytes = 0;
-  while (!copies_.empty() && bytes < kBatchBytes) {
+  while (!copies_.empty() && bytes < kWriteBatchBytes) {
     batch.splice(batch.end(), copies_, copies_.begin());
     bytes += std::ssize(batch.back().record.bytes());
   }

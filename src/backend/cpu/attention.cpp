@@ -26,8 +26,6 @@ HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr float kLog2E = std::numbers::log2e_v<float>;
-
 /// Writes the result of one query head from its whole state. `sums` is padded, and is spent.
 void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, float maximum,
           float total) {
@@ -153,10 +151,11 @@ class Task {
   void load_queries(const Span& span) {
     const TensorView& q = call_.with.q;
     const Rotation& rotation = call_.layout.spec->rotation;
-    const float softcap = call_.with.softcap;
+    const float softcap = call_.with.score.softcap;
     const PlaneLayout& keys = call_.layout.keys;
     const int64_t stride = scorer_.query_stride();
-    const float scale = call_.with.scale * unit_of(keys) * (softcap > 0 ? 1 / softcap : kLog2E);
+    const float scale =
+        call_.with.score.scale * unit_of(keys) * (softcap > 0 ? 1 / softcap : kLog2E);
     float* rows = scratch_.queries;
     for (const int32_t token : tokens_) {
       for (int64_t i = 0; i < group_; ++i) {
@@ -196,7 +195,7 @@ class Task {
     if (width == 0) return;
     scorer_.score(first, count, columns, scores_);
     const bool hides = block.masked || block.keys != width;
-    const float cap = call_.with.softcap * kLog2E;
+    const float cap = call_.with.score.softcap * kLog2E;
     for (int64_t row = first; row < first + count; ++row) {
       float* scores = scores_ + (row - first) * kScoreStride;
       if (cap > 0) cap_scores(scores + columns.start, width, cap);

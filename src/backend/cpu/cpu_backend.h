@@ -6,8 +6,8 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/arena.h"
+#include "model/model.h"
 #include "pagedkv/executor.h"
-#include "plan/model.h"
 
 namespace pagedkv::cpu {
 

@@ -12,7 +12,7 @@
 
 #include "backend/cpu/convert-inl.h"
 #include "backend/cpu/fp8-inl.h"
-#include "plan/model.h"
+#include "model/model.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {

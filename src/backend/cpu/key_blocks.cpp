@@ -3,15 +3,17 @@
 #include <algorithm>
 #include <limits>
 
+#include "plan/mask.h"
+
 namespace pagedkv::cpu {
 
 KeyWalker::KeyWalker(const AttentionPlan& plan, std::span<const int32_t> tokens,
                      std::span<const Span> spans, Shape shape)
-    : plan_(plan), tokens_(tokens), spans_(spans), shape_(shape), reach_(plan, tokens) {}
+    : plan_(plan), tokens_(tokens), spans_(spans), shape_(shape), bounds_(plan, tokens) {}
 
 void KeyWalker::skip_unseen_nodes(const Span& span, int64_t& start, int64_t& stop) const {
   const Query& query = plan_.queries[tokens_[0]];
-  const auto sees = [&](int64_t i) { return query.sees_node(span, plan_.queries[span.token + i]); };
+  const auto sees = [&](int64_t i) { return pagedkv::sees(query, span, i, plan_.queries.data()); };
   while (start < stop && !sees(start)) ++start;
   int64_t end = start;
   while (end < stop && sees(end)) ++end;
@@ -26,8 +28,8 @@ void KeyWalker::next(KeyBlock& block) {
   while (!spans_.empty() && block.piece_count < KeyBlock::kMaxPieces &&
          block.columns < shape_.max_columns) {
     const Span& span = spans_.front();
-    int64_t start = std::max(done_, reach_.start(span));
-    int64_t stop = reach_.stop(span);
+    int64_t start = std::max(done_, bounds_.start(span));
+    int64_t stop = bounds_.stop(span);
     if (alone && span.token != Span::kNoTree) skip_unseen_nodes(span, start, stop);
     if (start >= stop) {
       spans_ = spans_.subspan(1);
@@ -41,7 +43,7 @@ void KeyWalker::next(KeyBlock& block) {
     block.storage[block.piece_count++] = {&span, shape_.heads + span.page, slot, count, column};
     block.columns = (column + count + lane_mask) & ~lane_mask;
     block.keys += count;
-    block.masked |= !alone && !reach_.all_see(span, start, start + count);
+    block.masked |= !alone && !bounds_.all_see(span, start, start + count);
     done_ = start + count;
   }
 }
@@ -49,7 +51,8 @@ void KeyWalker::next(KeyBlock& block) {
 Columns seen_columns(const Piece& piece, const Query& query) {
   if (piece.span->token != Span::kNoTree) return {piece.column, piece.column + piece.count};
   const int64_t position = piece.span->position + piece.skipped();
-  const int64_t start = std::clamp<int64_t>(query.first(*piece.span) - position, 0, piece.count);
+  const int64_t start =
+      std::clamp<int64_t>(first_visible(query, *piece.span) - position, 0, piece.count);
   const int64_t stop = std::clamp<int64_t>(query.position + 1 - position, start, piece.count);
   return {piece.column + start, piece.column + stop};
 }
@@ -64,9 +67,9 @@ void hide_unseen(const AttentionPlan& plan, const KeyBlock& block, const Query& 
     std::fill(scores + done, scores + seen.start, kHidden);
     done = seen.stop;
     if (piece.span->token == Span::kNoTree) continue;
-    const Query* nodes = &plan.queries[piece.span->token + piece.skipped()];
     for (int64_t i = 0; i < piece.count; ++i) {
-      if (!query.sees_node(*piece.span, nodes[i])) scores[piece.column + i] = kHidden;
+      if (!sees(query, *piece.span, piece.skipped() + i, plan.queries.data()))
+        scores[piece.column + i] = kHidden;
     }
   }
   std::fill(scores + done, scores + columns.stop, kHidden);

@@ -60,7 +60,7 @@ class KeyWalker {
   std::span<const int32_t> tokens_;
   std::span<const Span> spans_;
   Shape shape_;
-  Reach reach_;
+  QueryBounds bounds_;
   int64_t done_ = 0;  // Keys of the first span.
 };
 

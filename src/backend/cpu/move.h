@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pagedkv/executor.h"
-#include "plan/move.h"
+#include "plan/ops/move.h"
 
 namespace pagedkv::cpu {
 

@@ -6,7 +6,7 @@
 
 #include "backend/cpu/target.h"
 #include "base/cache_line.h"
-#include "plan/move.h"
+#include "plan/ops/move.h"
 
 namespace pagedkv::cpu {
 

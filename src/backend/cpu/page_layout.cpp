@@ -9,14 +9,14 @@ namespace {
 // An integer dot product takes two neighbours along the inner dimension.
 constexpr int64_t kPair = 2;
 
-PlaneLayout in_rows(const Plane& plane, int64_t page_size) {
+PlaneLayout in_rows(const Plane& plane, int64_t offset, int64_t page_size) {
   const int64_t bytes = code_bytes(plane.format, plane.dim);
   const int64_t affine = row_bytes(plane.format, plane.dim) - bytes;
-  return {plane, 1, bytes, bytes, affine, plane.offset + page_size * affine};
+  return {plane, 1, bytes, bytes, affine, offset + page_size * affine, offset};
 }
 
 PlaneLayout arrange_keys(const LayerSpec& layer, int64_t page_size, int64_t panel) {
-  PlaneLayout keys = in_rows(layer.keys, page_size);
+  PlaneLayout keys = in_rows(layer.keys, 0, page_size);
   const bool integer = is_integer(keys.format);
   // A latent key is also a value, and values are rows.
   if (layer.latent || page_size % panel != 0 || (integer && keys.dim % (2 * kPair) != 0)) {
@@ -28,7 +28,8 @@ PlaneLayout arrange_keys(const LayerSpec& layer, int64_t page_size, int64_t pane
 }
 
 PlaneLayout arrange_values(const LayerSpec& layer, int64_t page_size, int64_t panel) {
-  PlaneLayout values = in_rows(layer.latent ? layer.keys : layer.values, page_size);
+  PlaneLayout values =
+      in_rows(layer.latent ? layer.keys : layer.values, layer.values_offset, page_size);
   values.dim = layer.values.dim;
   if (!layer.latent && is_integer(values.format) && page_size % kPair == 0 &&
       values.dim % panel == 0) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "base/format.h"
-#include "plan/model.h"
+#include "model/model.h"
 
 namespace pagedkv::cpu {
 
@@ -20,6 +20,7 @@ struct PlaneLayout : Plane {
   int64_t slot_bytes = 0;    // Of codes.
   int64_t affine_bytes = 0;  // For each slot.
   int64_t codes = 0;         // Bytes from the start of the head.
+  int64_t offset = 0;
 
   [[nodiscard]] bool interleaved() const { return panel > 1; }
   [[nodiscard]] int64_t row_bytes() const { return slot_bytes + affine_bytes; }

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/model.h"
+#include "model/model.h"
 
 namespace pagedkv::cpu {
 

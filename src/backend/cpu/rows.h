@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "backend/cpu/target.h"
+#include "model/model.h"
 #include "pagedkv/tensor.h"
-#include "plan/model.h"
 
 namespace pagedkv::cpu {
 

@@ -18,15 +18,15 @@ constexpr int64_t kWantedTasks = 128;
 // Below this a task's cold start and its partial result cost more than a few per cent.
 constexpr int64_t kMinKeys = 1024;
 
-int64_t keys_in(const Reach& reach, const Span& span) {
-  return std::max<int64_t>(0, reach.stop(span) - reach.start(span));
+int64_t keys_in(const QueryBounds& bounds, const Span& span) {
+  return std::max<int64_t>(0, bounds.stop(span) - bounds.start(span));
 }
 
 /// A job before its keys are split.
 struct Block {
   std::span<const int32_t> tokens;
   std::span<const Span> spans;
-  Reach reach;
+  QueryBounds bounds;
   int64_t keys = 0;
   int64_t cost_per_key = 0;
 };
@@ -41,9 +41,9 @@ std::vector<Block> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) {
       rest = rest.subspan(tokens.size());
       Block block{.tokens = tokens,
                   .spans = std::span(plan.spans).subspan(pass.first_span, pass.span_count),
-                  .reach = Reach(plan, tokens),
+                  .bounds = QueryBounds(plan, tokens),
                   .cost_per_key = std::max(kRowsPerRead, std::ssize(tokens) * heads_per_kv)};
-      for (const Span& span : block.spans) block.keys += keys_in(block.reach, span);
+      for (const Span& span : block.spans) block.keys += keys_in(block.bounds, span);
       if (block.keys > 0) blocks.push_back(block);
     }
   }
@@ -53,11 +53,11 @@ std::vector<Block> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) {
 void cut_keys(const Block& block, int64_t pieces, std::vector<Job>& jobs) {
   auto span = block.spans.begin();
   for (int64_t left = block.keys; left > 0; --pieces) {
-    while (keys_in(block.reach, *span) == 0) ++span;
+    while (keys_in(block.bounds, *span) == 0) ++span;
     const auto first = span;
     const int64_t wanted = ceil_div(left, pieces);
     int64_t keys = 0;
-    while (keys < wanted) keys += keys_in(block.reach, *span++);
+    while (keys < wanted) keys += keys_in(block.bounds, *span++);
     jobs.push_back({block.tokens, {first, span}, {}, keys * block.cost_per_key});
     left -= keys;
   }

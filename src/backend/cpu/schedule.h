@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "backend/reach.h"
 #include "plan/plan.h"
+#include "plan/query_bounds.h"
 
 namespace pagedkv::cpu {
 

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/attention.h"
 #include "backend/cuda/rows.cuh"
+#include "plan/mask.h"
 
 namespace pagedkv::cuda {
 
@@ -60,9 +61,7 @@ class KeyCursor {
 __device__ __forceinline__ bool sees(const AttentionCall& call, const Query& query, KeyPlace key) {
   if (key.span == KeyPlace::kAbsent) return false;
   const Span& span = call.spans[key.span];
-  const int index = key.slot - span.first;
-  if (span.token != Span::kNoTree) return query.sees_node(span, call.queries[span.token + index]);
-  return span.position + index >= query.first(span) && span.position + index <= query.position;
+  return pagedkv::sees(query, span, key.slot - span.first, call.queries);
 }
 
 /// Rotates and mixes a query as the job's keys were.

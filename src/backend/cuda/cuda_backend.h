@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "backend/backend.h"
-#include "plan/model.h"
+#include "model/model.h"
 
 namespace pagedkv::cuda {
 

@@ -11,7 +11,7 @@
 #include "backend/cuda/tiling.h"
 #include "backend/cuda/timeline.h"
 #include "backend/cuda/uploads.h"
-#include "plan/model.h"
+#include "model/model.h"
 
 namespace pagedkv::cuda {
 

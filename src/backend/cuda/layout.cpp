@@ -5,14 +5,14 @@
 namespace pagedkv::cuda {
 namespace {
 
-PlaneLayout lay_out_plane(const Plane& plane, int64_t page_size) {
-  PlaneLayout layout{.affines = plane.offset,
+PlaneLayout lay_out_plane(const Plane& plane, int64_t offset, int64_t page_size) {
+  PlaneLayout layout{.affines = offset,
                      .code_bytes = static_cast<int32_t>(code_bytes(plane.format, plane.dim)),
                      .dim = static_cast<int32_t>(plane.dim),
                      .mix_block = static_cast<int32_t>(plane.mix_block),
                      .scale = plane.scale,
                      .format = plane.format};
-  layout.codes = plane.offset + page_size * layout.affine_bytes();
+  layout.codes = offset + page_size * layout.affine_bytes();
   return layout;
 }
 
@@ -26,8 +26,9 @@ LayerLayout lay_out(const LayerSpec& layer, int64_t page_size, std::byte* memory
       .head_bytes = layer.head_bytes,
       .query_heads = static_cast<int32_t>(layer.query_heads),
       .kv_heads = static_cast<int32_t>(layer.kv_heads),
-      .keys = lay_out_plane(layer.keys, page_size),
-      .values = lay_out_plane(layer.latent ? layer.keys : layer.values, page_size),
+      .keys = lay_out_plane(layer.keys, 0, page_size),
+      .values =
+          lay_out_plane(layer.latent ? layer.keys : layer.values, layer.values_offset, page_size),
       .rope = {turns, static_cast<int32_t>(rotation.frequencies.size()),
                static_cast<int32_t>(rotation.first), rotation.interleaved, rotation.by_rank},
       .latent = layer.latent};

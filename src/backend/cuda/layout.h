@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "base/format.h"
+#include "model/model.h"
 #include "pagedkv/tensor.h"
-#include "plan/model.h"
 
 namespace pagedkv::cuda {
 

@@ -7,8 +7,8 @@
 
 #include "pagedkv/device.h"
 #include "pagedkv/tensor.h"
-#include "plan/move.h"
-#include "plan/route.h"
+#include "plan/ops/move.h"
+#include "plan/ops/route.h"
 
 namespace pagedkv::cuda {
 

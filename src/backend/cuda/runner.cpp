@@ -154,7 +154,6 @@ class Runner final : public StepRunner {
   }
 
   [[nodiscard]] AttentionCall call_for(size_t layer, const AttendArguments& with) const {
-    constexpr float kLog2E = std::numbers::log2e_v<float>;
     const Upload& upload = *upload_;
     const ScheduleKey key = key_of(layer);
     const PlacedSchedule& placed = schedules_.at(key);
@@ -169,8 +168,8 @@ class Runner final : public StepRunner {
             .out = Rows(with.out),
             .lse = with.lse ? Rows(*with.lse) : Rows(),
             .sink_logits = with.sink_logits ? Rows(*with.sink_logits) : Rows(),
-            .scale = with.scale * (with.softcap > 0 ? 1 / with.softcap : kLog2E),
-            .cap = with.softcap * kLog2E,
+            .scale = with.score.factor(),
+            .cap = with.score.softcap * kLog2E,
             .parts = reinterpret_cast<float*>(upload.scratch())};
   }
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <utility>
 
-#include "backend/reach.h"
 #include "base/check.h"
+#include "plan/query_bounds.h"
 
 namespace pagedkv::cuda {
 namespace {
@@ -23,7 +23,7 @@ constexpr int64_t kCutKeys = 64;
 /// A job before its keys are split.
 struct Run {
   std::span<const int32_t> tokens;
-  Reach reach;
+  QueryBounds bounds;
   size_t span = 0;
   int64_t skipped = 0;
   int64_t keys = 0;
@@ -32,15 +32,15 @@ struct Run {
 /// A run goes from a key that some token sees to another, and stays within one rank.
 void add_runs(const AttentionPlan& plan, const Pass& pass, std::span<const int32_t> tokens,
               bool by_rank, std::vector<Run>& runs) {
-  const Reach reach(plan, tokens);
+  const QueryBounds bounds(plan, tokens);
   bool joins = false;  // Whether the last run reaches up to this span.
   for (size_t i = pass.first_span; i < pass.first_span + pass.span_count; ++i) {
     const Span& span = plan.spans[i];
-    const int64_t start = reach.start(span);
-    const int64_t stop = reach.stop(span);
+    const int64_t start = bounds.start(span);
+    const int64_t stop = bounds.stop(span);
     if (start < stop) {
       if (!joins || start > 0 || (by_rank && !span.ranks_like(plan.spans[i - 1]))) {
-        runs.push_back({tokens, reach, i, start});
+        runs.push_back({tokens, bounds, i, start});
       }
       runs.back().keys += stop - start;
     }
@@ -72,7 +72,7 @@ Job take_job(const AttentionPlan& plan, Run& run, int64_t keys) {
     const Span& span = plan.spans[run.span];
     const int64_t count = std::min(span.count - run.skipped, keys - job.keys);
     job.keys += static_cast<int32_t>(count);
-    if (!run.reach.all_see(span, run.skipped, run.skipped + count)) open_since = job.keys;
+    if (!run.bounds.all_see(span, run.skipped, run.skipped + count)) open_since = job.keys;
     if (job.keys - open_since > job.open_stop - job.open_start) {
       job.open_start = open_since;
       job.open_stop = job.keys;

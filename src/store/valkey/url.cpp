@@ -16,7 +16,6 @@ namespace pagedkv::valkey {
 namespace {
 
 constexpr int kDefaultPort = 6379;
-constexpr size_t kNone = std::string_view::npos;
 
 [[noreturn]] void refuse(const char* problem) {
   fail("ValkeyStore: the URL ", problem,
@@ -26,7 +25,7 @@ constexpr size_t kNone = std::string_view::npos;
 /// Removes the first `mark` and what follows it from `text`, and returns what follows.
 std::optional<std::string_view> cut(std::string_view& text, char mark) {
   const size_t at = text.find(mark);
-  if (at == kNone) return std::nullopt;
+  if (at == std::string_view::npos) return std::nullopt;
   const std::string_view tail = text.substr(at + 1);
   text = text.substr(0, at);
   return tail;
@@ -51,7 +50,8 @@ Address parse_address(std::string_view text) {
     port = cut(text, ':');
   }
   const auto allowed = [&](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 || punctuation.find(c) != kNone;
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+           punctuation.find(c) != std::string_view::npos;
   };
   if (text.empty() || !std::ranges::all_of(text, allowed)) refuse("has no valid host");
   const std::optional<int> number = port ? parse_number(*port, 1, 65535) : kDefaultPort;
@@ -74,7 +74,8 @@ std::chrono::milliseconds parse_timeout(std::string_view query) {
 }  // namespace
 
 std::string Address::text() const {
-  return (host.find(':') == kNone ? host : "[" + host + "]") + ":" + std::to_string(port);
+  return (host.find(':') == std::string_view::npos ? host : "[" + host + "]") + ":" +
+         std::to_string(port);
 }
 
 std::optional<int> parse_number(std::string_view text, int least, int most) {
@@ -95,7 +96,7 @@ Url parse_url(std::string_view text) {
 
   Url url;
   // The last @, so that no part of a password with unescaped marks is taken for the host.
-  if (const size_t at = text.rfind('@'); at != kNone) {
+  if (const size_t at = text.rfind('@'); at != std::string_view::npos) {
     std::string_view credentials = text.substr(0, at);
     text.remove_prefix(at + 1);
     const auto password = cut(credentials, ':');

@@ -8,9 +8,9 @@
 namespace pagedkv {
 
 /// The keys that any of some queries sees, and those that all of them see.
-class Reach {
+class QueryBounds {
  public:
-  Reach(const AttentionPlan& plan, std::span<const int32_t> tokens);
+  QueryBounds(const AttentionPlan& plan, std::span<const int32_t> tokens);
 
   /// The keys of `span`, counted from its first, that at least one query may see.
   [[nodiscard]] int64_t start(const Span& span) const;
@@ -20,8 +20,8 @@ class Reach {
   [[nodiscard]] bool all_see(const Span& span, int64_t start, int64_t stop) const;
 
  private:
-  Query any_;
-  Query all_;
+  Query any_;  // The widest of their bounds.
+  Query all_;  // The narrowest.
   int64_t last_token_ = 0;
 };
 

@@ -8,7 +8,7 @@
 
 namespace pagedkv {
 
-/// The tokens of one sequence, and the spans of the plan that they have yet to meet.
+/// The tokens of one sequence, and the spans of the plan that are in no pass of theirs yet.
 struct Reader {
   size_t first_token = 0;
   size_t token_count = 0;
@@ -16,8 +16,8 @@ struct Reader {
   size_t span_count = 0;
 };
 
-/// Adds passes in which each reader meets each of its spans once, and shared spans are met by all
-/// their readers together. The outcome depends on what is shared, never on addresses.
+/// Adds passes that hold each span of each reader once. Readers that begin with the same spans get
+/// one pass for those. The outcome depends on what is shared, never on the numbers of pages.
 void add_passes(std::span<const Reader> readers, AttentionPlan& plan);
 
 }  // namespace pagedkv

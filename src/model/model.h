@@ -21,11 +21,10 @@ struct Rotation {
   bool by_rank = false;
 };
 
-/// The keys or the values of one head, for the tokens of one page.
+/// How the keys, or the values, of a layer are stored.
 struct Plane {
   Format format = Format::kFloat32;
   int64_t dim = 0;
-  int64_t offset = 0;     // Bytes from the start of the head.
   float scale = 1;        // Stored = x / scale.
   int64_t mix_block = 1;  // The channels that are mixed together before rounding; 1 for none.
 };
@@ -41,6 +40,7 @@ struct LayerSpec {
   size_t group = 0;    // Whose pages hold it.
   int64_t offset = 0;  // Bytes from the start of a page to the first head.
   int64_t head_bytes = 0;
+  int64_t values_offset = 0;  // Bytes from the start of a head.
 
   [[nodiscard]] int64_t heads_per_kv() const { return query_heads / kv_heads; }
 };

@@ -1,4 +1,4 @@
-#include "pages/range_set.h"
+#include "plan/range_set.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "plan/model.h"
+#include "model/model.h"
 
 #include <algorithm>
 #include <cmath>
@@ -21,8 +21,8 @@ void check_size(const std::string& where, const char* name, int64_t value) {
 }
 
 void check_format(const std::string& where, const char* name, Format format) {
-  require(format >= Format::kFloat32 && format <= Format::kInt4, where, name, " is ",
-          static_cast<int>(format), ", which names no format; choose one, such as float16");
+  require(is_format(static_cast<int>(format)), where, name, " is ", static_cast<int>(format),
+          ", which names no format; choose one, such as float16");
 }
 
 Rotation resolve_rope(const std::string& where, const Rope& rope, const LayerSpec& layer) {
@@ -107,7 +107,7 @@ LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t pa
     spec.values.scale = spec.keys.scale;
     spec.values.mix_block = spec.keys.mix_block;
   } else {
-    spec.values.offset = spec.head_bytes;
+    spec.values_offset = spec.head_bytes;
     spec.head_bytes += plane_bytes(spec.values);
   }
   if (layer.rope) spec.rotation = resolve_rope(where, *layer.rope, spec);

@@ -1,0 +1,9 @@
+pagedkv_add_sources(
+  batch.cpp
+  build_info.cpp
+  cache.cpp
+  records.cpp
+  sequence.cpp
+  spill.cpp
+  step.cpp
+)

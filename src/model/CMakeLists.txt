@@ -1,0 +1,1 @@
+pagedkv_add_sources(model.cpp)

@@ -1,0 +1,11 @@
+pagedkv_add_sources(
+  arrival.cpp
+  books.cpp
+  eviction.cpp
+  history.cpp
+  planner.cpp
+  pool.cpp
+  prefix_index.cpp
+  spill_pool.cpp
+  transaction.cpp
+)

@@ -1,0 +1,150 @@
+#include "plan/builder.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace pagedkv {
+namespace {
+
+// Back ends split work between spans, so a large page yields several.
+constexpr int64_t kMaxSpan = 256;
+
+/// Counts the hidden positions below a given one.
+class HiddenCounter {
+ public:
+  explicit HiddenCounter(const RangeSet& hidden) : ranges_(hidden.ranges()) {
+    for (const Range range : ranges_) totals_.push_back(total() + range.stop - range.start);
+  }
+
+  [[nodiscard]] int64_t below(int64_t position) const {
+    const auto count =
+        std::ranges::lower_bound(ranges_, position, {}, &Range::start) - ranges_.begin();
+    if (count == 0) return 0;
+    return totals_[count - 1] - std::max<int64_t>(0, ranges_[count - 1].stop - position);
+  }
+
+  [[nodiscard]] int64_t total() const { return totals_.empty() ? 0 : totals_.back(); }
+
+ private:
+  std::span<const Range> ranges_;
+  std::vector<int64_t> totals_;
+};
+
+/// Numbers a forest depth first, so that ancestry is a test on intervals.
+void number_tree(std::span<const int64_t> parents, std::span<Query> nodes) {
+  std::vector<int32_t> sizes(parents.size(), 1);
+  for (size_t i = parents.size(); i-- > 0;) {
+    if (parents[i] >= 0) sizes[parents[i]] += sizes[i];
+  }
+  int32_t next_root = 0;
+  for (size_t i = 0; i < parents.size(); ++i) {
+    int32_t& next = parents[i] < 0 ? next_root : nodes[parents[i]].leave;
+    nodes[i].enter = next;
+    nodes[i].leave = next + 1;  // Reaches its final value as the children are numbered.
+    next += sizes[i];
+  }
+}
+
+/// Adds the queries and the spans of one request.
+class RequestPlanner {
+ public:
+  RequestPlanner(const PlanRequest& request, const Visibility& visibility, int64_t page_size,
+                 int64_t window, AttentionPlan& plan)
+      : page_size_(page_size),
+        window_(window),
+        request_(request),
+        visibility_(visibility),
+        hidden_(visibility.hidden),
+        plan_(plan) {}
+
+  void add_queries() {
+    for (const int64_t position : request_.positions) {
+      const int64_t slid = std::max(visibility_.sinks, position - visibility_.recent + 1);
+      const int64_t slid_out =
+          slid - visibility_.sinks - (hidden_.below(slid) - hidden_.below(visibility_.sinks));
+      const int64_t rank = position - hidden_.total();
+      plan_.queries.push_back({.position = position,
+                               .first_sink = Visibility::first_sink(position, window_),
+                               .first_recent = visibility_.first_recent(position, window_),
+                               .last_visible = position,
+                               .sink_rank = rank - slid_out,
+                               .recent_rank = rank});
+    }
+    if (!request_.parents.empty()) {
+      number_tree(request_.parents, std::span(plan_.queries).last(request_.positions.size()));
+    }
+  }
+
+  void add_spans(int64_t first_token) {
+    const std::span<const int64_t> positions = request_.positions;
+    const int64_t count = std::ssize(positions);
+    const int64_t before = request_.length - count;
+    const bool tree = !request_.parents.empty();
+    const RangeSet visible = RangeSet({0, tree ? before : request_.length})
+                                 .without(visibility_.hidden)
+                                 .without(visibility_.passed(before, window_));
+    for (const Range range : visible.ranges()) {
+      const int64_t hidden_before = hidden_.below(range.start);
+      const int64_t middle = std::clamp(visibility_.sinks, range.start, range.stop);
+      add({range.start, middle}, {.hidden_before = hidden_before, .sink = true});
+      add({middle, range.stop}, {.hidden_before = hidden_before});
+    }
+    for (int64_t node = 0; tree && node < count;) {
+      const int64_t first = node;
+      const bool sink = positions[first] < visibility_.sinks;
+      while (node < count && (positions[node] < visibility_.sinks) == sink) ++node;
+      add({before + first, before + node}, {.hidden_before = hidden_.total(),
+                                            .token = static_cast<int32_t>(first_token + first),
+                                            .sink = sink});
+    }
+  }
+
+ private:
+  /// Adds the keys of `range` as copies of `span`, cut where pages end.
+  void add(Range range, Span span) {
+    for (span.position = range.start; span.position < range.stop; span.position += span.count) {
+      const int64_t slot = span.position % page_size_;
+      span.page = request_.page_at(span.position / page_size_);
+      span.first = static_cast<int32_t>(slot);
+      span.count = static_cast<int32_t>(
+          std::min({range.stop - span.position, page_size_ - slot, kMaxSpan - slot % kMaxSpan}));
+      plan_.spans.push_back(span);
+      if (span.in_tree()) span.token += span.count;
+    }
+  }
+
+  int64_t page_size_;
+  int64_t window_;
+  const PlanRequest& request_;
+  const Visibility& visibility_;
+  HiddenCounter hidden_;
+  AttentionPlan& plan_;
+};
+
+}  // namespace
+
+void PlanBuilder::reserve(size_t requests, size_t tokens) {
+  readers_.reserve(requests);
+  plan_.queries.reserve(tokens);
+}
+
+void PlanBuilder::add(const PlanRequest& request) {
+  if (request.positions.empty()) return;
+  Reader reader{.first_token = plan_.queries.size(),
+                .token_count = request.positions.size(),
+                .first_span = plan_.spans.size()};
+  const Visibility everything;
+  RequestPlanner planner(request, request.visibility != nullptr ? *request.visibility : everything,
+                         page_size_, window_, plan_);
+  planner.add_queries();
+  planner.add_spans(static_cast<int64_t>(reader.first_token));
+  reader.span_count = plan_.spans.size() - reader.first_span;
+  readers_.push_back(reader);
+}
+
+AttentionPlan PlanBuilder::finish() && {
+  add_passes(readers_, plan_);
+  return std::move(plan_);
+}
+
+}  // namespace pagedkv

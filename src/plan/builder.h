@@ -1,0 +1,48 @@
+// Turns lists of pages into an `AttentionPlan`. It needs no pool, so the pages may be anyone's.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "plan/plan.h"
+#include "plan/sharing.h"
+#include "plan/visibility.h"
+
+namespace pagedkv {
+
+/// One sequence of a batch. Its queries are its last tokens, and attend causally.
+struct PlanRequest {
+  /// The stored tokens, the new ones among them. Token i lies in slot i % page_size of the page
+  /// with index i / page_size.
+  int64_t length = 0;
+  /// Of each query. With more queries than tokens the first ones are negative, and see nothing.
+  std::span<const int64_t> positions;
+  /// The number of the page with that index. Only pages that hold a visible key are asked for.
+  std::function<int64_t(int64_t index)> page_at;
+  std::span<const int64_t> parents{};      // For a tree: each new token's parent, or -1.
+  const Visibility* visibility = nullptr;  // Null if nothing but the window hides keys.
+};
+
+class PlanBuilder {
+ public:
+  explicit PlanBuilder(int64_t page_size, int64_t window = kEndless)
+      : page_size_(page_size), window_(window) {}
+
+  void reserve(size_t requests, size_t tokens);
+
+  /// Its queries become the plan's next tokens.
+  void add(const PlanRequest& request);
+
+  /// Finds the requests that begin with the same pages, and lets them read those once.
+  [[nodiscard]] AttentionPlan finish() &&;
+
+ private:
+  int64_t page_size_;
+  int64_t window_;
+  AttentionPlan plan_;
+  std::vector<Reader> readers_;
+};
+
+}  // namespace pagedkv

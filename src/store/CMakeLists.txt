@@ -1,0 +1,24 @@
+pagedkv_add_sources(
+  digest.cpp
+  directory.cpp
+  escape.cpp
+  file.cpp
+  inspect.cpp
+  ledger.cpp
+  record.cpp
+  safetensors.cpp
+  spill_file.cpp
+)
+
+if(PAGEDKV_VALKEY)
+  pagedkv_add_sources(
+    valkey/connection.cpp
+    valkey/node.cpp
+    valkey/router.cpp
+    valkey/store.cpp
+    valkey/url.cpp
+  )
+  target_link_libraries(pagedkv_objects PRIVATE pagedkv_hiredis)
+else()
+  pagedkv_add_sources(valkey/absent.cpp)
+endif()

@@ -1,0 +1,11 @@
+pagedkv_add_sources(
+  identity.cpp
+  lookup.cpp
+  prefix_records.cpp
+  saved_sequence.cpp
+  store_set.cpp
+  stored_parts.cpp
+  tiers.cpp
+  transfer.cpp
+  write_queue.cpp
+)
