@@ -1,14 +1,14 @@
 #include "pagedkv/build_info.h"
 
-#include "backend/cpu/target.h"
+#include "backend/cpu/kernel_set.h"
 #include "backend/cuda/cuda_backend.h"
 
 namespace pagedkv {
 
 BuildInfo build_info() {
-  BuildInfo info{PAGEDKV_VERSION, cpu::name_of(cpu::choose_target()), {}, {"cpu", "external"}};
-  for (const cpu::Target target : cpu::supported_targets()) {
-    info.cpu_targets.emplace_back(cpu::name_of(target));
+  BuildInfo info{PAGEDKV_VERSION, cpu::choose_kernel_set().name, {}, {"cpu", "external"}};
+  for (const cpu::KernelSet& set : cpu::supported_kernel_sets()) {
+    info.cpu_targets.emplace_back(set.name);
   }
   if (cuda::is_built()) info.back_ends.emplace_back("cuda");
   return info;

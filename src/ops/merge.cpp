@@ -5,7 +5,8 @@
 #include <limits>
 #include <vector>
 
-#include "backend/cpu/rows.h"
+#include "backend/cpu/formats/rows.h"
+#include "backend/cpu/kernel_set.h"
 #include "backend/cuda/operators.h"
 #include "base/check.h"
 #include "base/views.h"
@@ -57,7 +58,7 @@ void merge_states(std::span<const TensorView> outs, std::span<const TensorView> 
   check_merge(outs, lses, out, lse);
   if (ops::is_gpu({kCall, "out"}, out.device)) return cuda::run_merge(outs, lses, out, lse, stream);
   constexpr float kEmpty = -std::numeric_limits<float>::infinity();
-  const cpu::RowKernels& rows = cpu::row_kernels(cpu::choose_target());
+  const cpu::RowKernels& rows = cpu::choose_kernel_set().rows;
   const int64_t dim = out.shape[2];
   std::vector<float> part(dim);
   std::vector<float> sums(dim);

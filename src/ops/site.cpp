@@ -4,7 +4,7 @@
 #include <span>
 #include <variant>
 
-#include "backend/cpu/move.h"
+#include "backend/cpu/ops/move.h"
 #include "backend/cuda/operators.h"
 #include "base/check.h"
 #include "base/thread_pool.h"

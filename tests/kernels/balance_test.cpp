@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/cpu/schedule.h"
+#include "backend/cpu/attention/schedule.h"
 
 namespace pagedkv {
 namespace {
@@ -25,7 +25,7 @@ AttentionPlan causal_plan(int64_t sequences, int64_t past, int64_t fresh) {
     }
     for (int64_t at = past; at < past + fresh; ++at, ++pass.token_count) {
       plan.tokens.push_back(static_cast<int32_t>(plan.queries.size()));
-      plan.queries.push_back({.position = at});
+      plan.queries.push_back({.position = at, .last_visible = at});
     }
     plan.passes.push_back(pass);
   }

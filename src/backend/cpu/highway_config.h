@@ -1,4 +1,4 @@
-// Include before any Highway header: fixes the targets to those that target.h chooses among.
+// Include before any Highway header: fixes the targets to those that kernel_set.cpp chooses among.
 #pragma once
 
 // Its assertions, on in debug and sanitizer builds, call into a library that is not linked.

@@ -9,36 +9,6 @@ namespace {
 // An integer dot product takes two neighbours along the inner dimension.
 constexpr int64_t kPair = 2;
 
-PlaneLayout in_rows(const Plane& plane, int64_t offset, int64_t page_size) {
-  const int64_t bytes = code_bytes(plane.format, plane.dim);
-  const int64_t affine = row_bytes(plane.format, plane.dim) - bytes;
-  return {plane, 1, bytes, bytes, affine, offset + page_size * affine, offset};
-}
-
-PlaneLayout arrange_keys(const LayerSpec& layer, int64_t page_size, int64_t panel) {
-  PlaneLayout keys = in_rows(layer.keys, 0, page_size);
-  const bool integer = is_integer(keys.format);
-  // A latent key is also a value, and values are rows.
-  if (layer.latent || page_size % panel != 0 || (integer && keys.dim % (2 * kPair) != 0)) {
-    return keys;
-  }
-  keys.panel = panel;
-  keys.unit_bytes = integer ? kPair : code_bytes(keys.format, 1);
-  return keys;
-}
-
-PlaneLayout arrange_values(const LayerSpec& layer, int64_t page_size, int64_t panel) {
-  PlaneLayout values =
-      in_rows(layer.latent ? layer.keys : layer.values, layer.values_offset, page_size);
-  values.dim = layer.values.dim;
-  if (!layer.latent && is_integer(values.format) && page_size % kPair == 0 &&
-      values.dim % panel == 0) {
-    values.panel = kPair;
-    values.unit_bytes = 1;
-  }
-  return values;
-}
-
 template <int64_t kBytes>
 void copy_units(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
                 int64_t count) {
@@ -86,13 +56,13 @@ void transpose(const std::byte* from, int64_t from_stride, std::byte* to, int64_
   (std::memcpy(to + kLane * to_stride, &rows[kLane], kVectorBytes), ...);
 }
 
-/// Calls `squares(slot, slots, transpose)` for each aligned bunch of slots whose codes can move as
+/// Calls `squares(slot, slots, transpose)` for each aligned run of slots whose codes can move as
 /// whole squares, and `single(slot)` for the other slots.
 template <class Squares, class Single>
-void for_each_bunch(const PlaneLayout& plane, int64_t first, int64_t count, const Squares& squares,
-                    const Single& single) {
+void for_each_square(const PlaneView& plane, int64_t first, int64_t count, const Squares& squares,
+                     const Single& single) {
   const auto run = [&]<class Vector, int64_t kLanes>() {
-    const bool square = plane.panel >= kLanes && plane.slot_bytes % kVectorBytes == 0;
+    const bool square = plane.panel >= kLanes && plane.slot_stride % kVectorBytes == 0;
     for (int64_t slot = first; slot < first + count;) {
       if (square && slot % kLanes == 0 && slot + kLanes <= first + count) {
         squares(slot, kLanes, [](auto... where) {
@@ -109,69 +79,101 @@ void for_each_bunch(const PlaneLayout& plane, int64_t first, int64_t count, cons
   run.template operator()<Vector32, 4>();  // Any other size of unit has a panel of 1.
 }
 
-void copy_plane(const PlaneLayout& plane, const std::byte* from, int64_t from_slot, std::byte* to,
+void copy_plane(const PlaneView& plane, const std::byte* from, int64_t from_slot, std::byte* to,
                 int64_t to_slot, int64_t count) {
-  std::memcpy(to + plane.affine_at(to_slot), from + plane.affine_at(from_slot),
-              count * plane.affine_bytes);
+  if (is_integer(plane.format)) {
+    std::memcpy(to + plane.affine_at(to_slot), from + plane.affine_at(from_slot),
+                count * sizeof(Affine));
+  }
   const int64_t whole = count & -plane.panel;
-  std::memcpy(to + plane.at(to_slot), from + plane.at(from_slot), whole * plane.slot_bytes);
+  std::memcpy(to + plane.codes_at(to_slot), from + plane.codes_at(from_slot),
+              whole * plane.slot_stride);
   if (whole == count) return;
   const int64_t stride = plane.panel * plane.unit_bytes;
-  copy_units((count - whole) * plane.unit_bytes, from + plane.at(from_slot + whole), stride,
-             to + plane.at(to_slot + whole), stride, plane.slot_bytes / plane.unit_bytes);
+  copy_units((count - whole) * plane.unit_bytes, from + plane.codes_at(from_slot + whole), stride,
+             to + plane.codes_at(to_slot + whole), stride, plane.slot_stride / plane.unit_bytes);
+}
+
+void put_affine(const PlaneView& plane, const std::byte* row, std::byte* head, int64_t slot) {
+  if (!is_integer(plane.format)) return;
+  std::memcpy(head + plane.affine_at(slot), row + plane.slot_stride, sizeof(Affine));
+}
+
+void get_affine(const PlaneView& plane, const std::byte* head, int64_t slot, std::byte* row) {
+  if (!is_integer(plane.format)) return;
+  std::memcpy(row + plane.slot_stride, head + plane.affine_at(slot), sizeof(Affine));
 }
 
 }  // namespace
 
-void PlaneLayout::put(const std::byte* row, std::byte* head, int64_t slot) const {
-  copy_units(unit_bytes, row, unit_bytes, head + at(slot), panel * unit_bytes,
-             slot_bytes / unit_bytes);
-  if (affine_bytes > 0) std::memcpy(head + affine_at(slot), row + slot_bytes, sizeof(Affine));
+KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, int64_t panel,
+                        std::byte* memory) {
+  KvView kv = view_in_pages(layer, page_size, memory);
+  if (kv.latent) return kv;  // A latent key is also a value, and float values are rows.
+  PlaneView& keys = kv.keys;
+  if (page_size % panel == 0 && (!is_integer(keys.format) || keys.dim % (2 * kPair) == 0)) {
+    keys.panel = panel;
+    keys.unit_bytes = is_integer(keys.format) ? kPair : code_bytes(keys.format, 1);
+  }
+  PlaneView& values = kv.values;
+  if (is_integer(values.format) && page_size % kPair == 0 && values.dim % panel == 0) {
+    values.panel = kPair;
+    values.unit_bytes = 1;
+  }
+  return kv;
 }
 
-void PlaneLayout::get(const std::byte* head, int64_t slot, std::byte* row) const {
-  copy_units(unit_bytes, head + at(slot), panel * unit_bytes, row, unit_bytes,
-             slot_bytes / unit_bytes);
-  if (affine_bytes > 0) std::memcpy(row + slot_bytes, head + affine_at(slot), sizeof(Affine));
+void put_row(const PlaneView& plane, const std::byte* row, std::byte* head, int64_t slot) {
+  const int64_t unit = plane.unit_bytes;
+  copy_units(unit, row, unit, head + plane.codes_at(slot), plane.panel * unit,
+             plane.slot_stride / unit);
+  put_affine(plane, row, head, slot);
 }
 
-void PlaneLayout::put_rows(std::byte* head, int64_t first, int64_t count, const std::byte* rows,
-                           int64_t stride) const {
+void get_row(const PlaneView& plane, const std::byte* head, int64_t slot, std::byte* row) {
+  const int64_t unit = plane.unit_bytes;
+  copy_units(unit, head + plane.codes_at(slot), plane.panel * unit, row, unit,
+             plane.slot_stride / unit);
+  get_affine(plane, head, slot, row);
+}
+
+void put_rows(const PlaneView& plane, std::byte* head, int64_t first, int64_t count,
+              const std::byte* rows, int64_t stride) {
   const auto row = [&](int64_t slot) { return rows + (slot - first) * stride; };
-  const auto squares = [&](int64_t slot, int64_t slots, const auto& turn) {
-    for (int64_t i = 0; i < slot_bytes; i += kVectorBytes) {
-      turn(row(slot) + i, stride, head + at(slot) + i * panel, panel * unit_bytes);
+  const auto squares = [&](int64_t slot, int64_t slots, const auto& transposed_copy) {
+    for (int64_t i = 0; i < plane.slot_stride; i += kVectorBytes) {
+      transposed_copy(row(slot) + i, stride, head + plane.codes_at(slot) + i * plane.panel,
+                      plane.panel * plane.unit_bytes);
     }
-    for (int64_t i = slot; i < slot + slots && affine_bytes > 0; ++i) {
-      std::memcpy(head + affine_at(i), row(i) + slot_bytes, sizeof(Affine));
-    }
+    for (int64_t i = slot; i < slot + slots; ++i) put_affine(plane, row(i), head, i);
   };
-  for_each_bunch(*this, first, count, squares, [&](int64_t slot) { put(row(slot), head, slot); });
+  for_each_square(plane, first, count, squares,
+                  [&](int64_t slot) { put_row(plane, row(slot), head, slot); });
 }
 
-void PlaneLayout::get_rows(const std::byte* head, int64_t first, int64_t count, std::byte* rows,
-                           int64_t stride) const {
+void get_rows(const PlaneView& plane, const std::byte* head, int64_t first, int64_t count,
+              std::byte* rows, int64_t stride) {
   const auto row = [&](int64_t slot) { return rows + (slot - first) * stride; };
-  const auto squares = [&](int64_t slot, int64_t slots, const auto& turn) {
-    for (int64_t i = 0; i < slot_bytes; i += kVectorBytes) {
-      turn(head + at(slot) + i * panel, panel * unit_bytes, row(slot) + i, stride);
+  const auto squares = [&](int64_t slot, int64_t slots, const auto& transposed_copy) {
+    for (int64_t i = 0; i < plane.slot_stride; i += kVectorBytes) {
+      transposed_copy(head + plane.codes_at(slot) + i * plane.panel, plane.panel * plane.unit_bytes,
+                      row(slot) + i, stride);
     }
-    for (int64_t i = slot; i < slot + slots && affine_bytes > 0; ++i) {
-      std::memcpy(row(i) + slot_bytes, head + affine_at(i), sizeof(Affine));
-    }
+    for (int64_t i = slot; i < slot + slots; ++i) get_affine(plane, head, i, row(i));
   };
-  for_each_bunch(*this, first, count, squares, [&](int64_t slot) { get(head, slot, row(slot)); });
+  for_each_square(plane, first, count, squares,
+                  [&](int64_t slot) { get_row(plane, head, slot, row(slot)); });
 }
 
-LayerLayout::LayerLayout(const LayerSpec& layer, int64_t page_size, int64_t panel)
-    : spec(&layer),
-      keys(arrange_keys(layer, page_size, panel)),
-      values(arrange_values(layer, page_size, panel)) {}
-
-void LayerLayout::copy_slots(const std::byte* from, int64_t from_slot, std::byte* to,
-                             int64_t to_slot, int64_t count) const {
-  copy_plane(keys, from, from_slot, to, to_slot, count);
-  if (!spec->latent) copy_plane(values, from, from_slot, to, to_slot, count);
+void copy_slots(const KvView& kv, Slot from, Slot to, int64_t count) {
+  for (int64_t head = 0; head < kv.kv_heads; ++head) {
+    const auto copy = [&](const PlaneView& plane) {
+      copy_plane(plane, plane.head(from.page, head), from.index, plane.head(to.page, head),
+                 to.index, count);
+    };
+    copy(kv.keys);
+    if (!kv.latent) copy(kv.values);
+  }
 }
 
 }  // namespace pagedkv::cpu

@@ -5,22 +5,22 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cpu/page_layout.h"
-#include "backend/cpu/target.h"
+#include "backend/cpu/kernel_set.h"
+#include "backend/kv_view.h"
 #include "pagedkv/executor.h"
 
 namespace pagedkv::cpu {
 
 /// What all steps of a cache share.
-struct Machine {
+struct CpuContext {
   const Model& model;
-  Target target;
+  const KernelSet& kernels;
   std::byte* memory;
-  std::vector<LayerLayout> layers;
+  std::vector<KvView> layers;
   std::shared_ptr<Executor> executor;
 };
 
-/// `machine` outlives it.
-std::unique_ptr<StepRunner> make_runner(const Machine& machine, StepWork work);
+/// `context` outlives it.
+std::unique_ptr<StepRunner> make_runner(const CpuContext& context, StepWork work);
 
 }  // namespace pagedkv::cpu

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "backend/cpu/key_blocks.h"
+#include "backend/cpu/attention/key_blocks.h"
 #include "base/cache_line.h"
 
 namespace pagedkv::cpu {
@@ -50,8 +50,8 @@ class Lookahead {
     return static_cast<int64_t>(static_cast<uint64_t>(pace_ * bytes + kFullPace - 1) / kFullPace);
   }
 
-  /// For a loop that is about to ask for `bytes`. Past the last region, that goes to memory which
-  /// is already near.
+  /// The cursor for a loop that is about to prefetch `bytes`. Once no region is left, it points at
+  /// this object, which is cached already, so that the loop needs no test.
   Cursor& take(int64_t bytes) {
     if (left_ <= 0) {
       const auto idle = reinterpret_cast<uintptr_t>(regions_.data());

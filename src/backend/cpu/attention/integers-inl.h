@@ -1,5 +1,5 @@
-// Rounding to and from the integer formats, and to the int16 that meets them in a dot product.
-// Compiled once for each target.
+// Rounding queries and weights to the int16 that meet the codes of an integer format in a dot
+// product. Compiled once for each target.
 #if defined(PAGEDKV_INTEGERS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PAGEDKV_INTEGERS_INL_H
 #undef PAGEDKV_INTEGERS_INL_H
@@ -11,50 +11,15 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
-#include "backend/cpu/formats-inl.h"
-#include "backend/cpu/key_blocks.h"
-#include "backend/cpu/page_layout.h"
-#include "backend/cpu/tiles.h"
+#include "backend/cpu/attention/key_blocks.h"
+#include "backend/cpu/attention/tiles.h"
+#include "backend/cpu/formats/codecs-inl.h"
+#include "backend/kv_view.h"
 #include "base/format.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
-
-/// `dim` codes times `scale` plus `zero`. Reads and writes nothing past them.
-HWY_INLINE void expand_codes(Format format, const std::byte* row, Affine affine, int64_t dim,
-                             float* to) {
-  const DF d;
-  const auto value = [&](auto codes) HWY_ATTR {
-    return hn::MulAdd(hn::ConvertTo(d, codes), hn::Set(d, affine.scale), hn::Set(d, affine.zero));
-  };
-  if (format == Format::kInt8) {
-    const hn::Rebind<int8_t, DF> bytes;
-    const auto* codes = reinterpret_cast<const int8_t*>(row);
-    int64_t i = 0;
-    for (; i + kLanes <= dim; i += kLanes) {
-      hn::StoreU(value(hn::PromoteTo(DI(), hn::LoadU(bytes, codes + i))), d, to + i);
-    }
-    if (i == dim) return;
-    const auto left = static_cast<size_t>(dim - i);
-    hn::StoreN(value(hn::PromoteTo(DI(), hn::LoadN(bytes, codes + i, left))), d, to + i, left);
-    return;
-  }
-  const auto expand_panel = [&](const void* codes, float* panel) HWY_ATTR {
-    const auto both = hn::PromoteTo(DI(), hn::LoadU(DByte(), static_cast<const uint8_t*>(codes)));
-    hn::StoreInterleaved2(value(hn::And(both, hn::Set(DI(), 0xF))), value(hn::ShiftRight<4>(both)),
-                          d, panel);
-  };
-  int64_t i = 0;
-  for (; i + kPanel <= dim; i += kPanel) expand_panel(row + i / 2, to + i);
-  if (i == dim) return;
-  uint8_t codes[kLanes] = {};
-  float panel[kPanel];
-  std::memcpy(codes, row + i / 2, (dim - i + 1) / 2);
-  expand_panel(codes, panel);
-  std::copy_n(panel, dim - i, to + i);
-}
 
 /// Stores `count` floats, whole panels, as int16 with `largest` becoming `limit`. `to` may be
 /// `from`. Returns what one unit is worth.
@@ -73,13 +38,14 @@ HWY_INLINE float round_to_words(const float* from, int64_t count, float largest,
 /// The `Affine` of each column of a block.
 template <int64_t kColumns>
 struct ColumnAffines {
-  void load(const PlaneLayout& plane, const KeyBlock& block) {
+  void load(const PlaneView& plane, const KeyBlock& block) {
     if (block.keys != kColumns) {  // Padding has weight 0, which must not meet a NaN.
       scales.fill(0);
       zeros.fill(0);
     }
     for (const Piece& piece : block.pieces()) {
-      const auto* pairs = reinterpret_cast<const float*>(piece.head + plane.affine_at(piece.slot));
+      const auto* pairs =
+          reinterpret_cast<const float*>(piece.in(plane) + plane.affine_at(piece.slot));
       int64_t i = 0;
       for (; i + kLanes <= piece.count; i += kLanes) {
         VF scale;
@@ -103,9 +69,7 @@ struct ColumnAffines {
 HWY_INLINE RoundedRow round_query(float* row, int64_t dim, Format format) {
   const int64_t padded = (dim + kPanel - 1) & -kPanel;
   std::fill(row + dim, row + padded, 0.0F);
-  if (format == Format::kInt4) {
-    for (int64_t i = 0; i < dim; i += 4) std::swap(row[i + 1], row[i + 2]);
-  }
+  with_format(format, [&](auto constant) HWY_ATTR { Codec<constant()>::order_query(row, dim); });
   VF largest = hn::Zero(DF());
   VF sum = hn::Zero(DF());
   for (int64_t i = 0; i < padded; i += kLanes) {

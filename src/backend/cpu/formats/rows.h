@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/cpu/target.h"
 #include "model/model.h"
 #include "pagedkv/tensor.h"
 
@@ -15,7 +14,7 @@ struct RowKernels {
   void (*load)(DType dtype, const void* from, int64_t stride, int64_t count, float* to);
   void (*store)(const float* from, int64_t count, DType dtype, void* to, int64_t stride);
 
-  /// To and from a stored row of `row_bytes`, aligned like a float. `from` is spent.
+  /// To and from a stored row of `row_bytes`, aligned like a float. `from` is overwritten.
   void (*encode)(const Plane& plane, float* from, std::byte* row);
   void (*decode)(const Plane& plane, const std::byte* row, float* to);
 
@@ -26,7 +25,5 @@ struct RowKernels {
 
 /// Scratch for a stored row of any format.
 constexpr int64_t stored_row_floats(int64_t dim) { return dim + 2; }
-
-const RowKernels& row_kernels(Target target);
 
 }  // namespace pagedkv::cpu

@@ -1,17 +1,17 @@
-#include "backend/cpu/move_kernels.h"
+#include "backend/cpu/ops/move_kernels.h"
 
 #include <cstring>
 
 #include "backend/cpu/highway_config.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/move_kernels.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/ops/move_kernels.cpp"
 #include <hwy/foreach_target.h>
 
 #include <hwy/cache_control.h>
 
-#include "backend/cpu/convert-inl.h"
-#include "backend/cpu/fp8-inl.h"
+#include "backend/cpu/formats/convert-inl.h"
+#include "backend/cpu/formats/fp8-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
@@ -249,32 +249,19 @@ GridKernel choose_copy(const Grid& grid, bool stream) {
   return stream && grid.piece >= kLongPiece ? stream_pieces : copy_pieces<0>;
 }
 
-}  // namespace
-}  // namespace pagedkv::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace pagedkv::cpu {
-
-GridKernel copy_kernel(Target target, const Grid& grid, bool stream) {
-  return PAGEDKV_DISPATCH(target, choose_copy)(grid, stream);
-}
-
-GridKernel scale_kernel(Target target, DType from, DType to, Scaling scaling) {
-  return PAGEDKV_DISPATCH(target, choose_scale)(from, to, scaling);
-}
-
-GridKernel zero_kernel() {
-  return [](Grid grid, const std::byte* /*from*/, std::byte* to, const float* /*scales*/) {
-    for (int64_t i = 0; i < grid.outer.count; ++i) {
-      for (int64_t j = 0; j < grid.inner.count; ++j) {
-        std::memset(to + i * grid.outer.to + j * grid.inner.to, 0, static_cast<size_t>(grid.piece));
-      }
+void zero_pieces(Grid grid, const std::byte* /*from*/, std::byte* to, const float* /*scales*/) {
+  for (int64_t i = 0; i < grid.outer.count; ++i) {
+    for (int64_t j = 0; j < grid.inner.count; ++j) {
+      std::memset(to + i * grid.outer.to + j * grid.inner.to, 0, static_cast<size_t>(grid.piece));
     }
-  };
+  }
 }
 
 void finish_streaming() { hwy::FlushStream(); }
 
-}  // namespace pagedkv::cpu
-#endif
+}  // namespace
+
+extern constexpr MoveKernels kMoves{choose_copy, choose_scale, zero_pieces, finish_streaming};
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

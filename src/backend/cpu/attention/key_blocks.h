@@ -6,21 +6,25 @@
 #include <cstdint>
 #include <span>
 
-#include "backend/cpu/schedule.h"
+#include "backend/kv_view.h"
 #include "plan/plan.h"
+#include "plan/query_bounds.h"
 
 namespace pagedkv::cpu {
 
 /// Consecutive keys of one span, and the columns of the score matrix that they take.
 struct Piece {
   const Span* span;
-  const std::byte* head;
   int64_t slot;
   int64_t count;
   int64_t column;
 
   /// Where the piece starts within its span.
   [[nodiscard]] int64_t skipped() const { return slot - span->first; }
+  /// Its head, in a view of one head.
+  [[nodiscard]] const std::byte* in(const PlaneView& plane) const {
+    return plane.head(span->page, 0);
+  }
 };
 
 struct KeyBlock {
@@ -41,8 +45,7 @@ struct KeyBlock {
 class KeyWalker {
  public:
   struct Shape {
-    const std::byte* heads;  // Added to a page's address, gives the head.
-    int64_t panel;           // A key's column and slot are equal modulo this power of two.
+    int64_t panel;  // A key's column and slot are equal modulo this power of two.
     int64_t max_columns;
     bool by_rank;  // A block then holds only keys that need the same rotation of the queries.
   };

@@ -1,5 +1,5 @@
 // Turns a move into nests of loops, and shares them out among threads.
-#include "backend/cpu/move.h"
+#include "backend/cpu/ops/move.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "backend/cpu/move_kernels.h"
+#include "backend/cpu/kernel_set.h"
+#include "backend/cpu/ops/move_kernels.h"
 #include "base/dtype.h"
 #include "base/thread_pool.h"
 
@@ -25,15 +26,15 @@ constexpr int64_t kStreamBytes = int64_t{16} << 20;
 constexpr int64_t kShortestScaled = 16;
 
 struct Choices {
-  Target target;
+  const MoveKernels* kernels;
   bool stream;
 };
 
 /// The loops that move some consecutive rows of one part.
-class Nest {
+class LoopNest {
  public:
   /// A nest for `many_rows` takes any count of them; otherwise it takes one.
-  Nest(const MovePart& part, bool many_rows, Choices choices) {
+  LoopNest(const MovePart& part, bool many_rows, Choices choices) {
     const int64_t from_size = size_of(part.from.dtype);
     const int64_t to_size = size_of(part.to.dtype);
     // Until `run` sets it, the count of the loop over rows is 0.
@@ -57,8 +58,8 @@ class Nest {
     // Where the piece grows with the rows, only a kernel for pieces of any size will do.
     const Grid grid{loops_[2], loops_[3], rows_in_piece_ ? std::max(piece_, kLongPiece) : piece_};
     kernel_ = part.scaling == Scaling::kNone
-                  ? copy_kernel(choices.target, grid, choices.stream)
-                  : scale_kernel(choices.target, part.from.dtype, part.to.dtype, part.scaling);
+                  ? choices.kernels->copy(grid, choices.stream)
+                  : choices.kernels->scale(part.from.dtype, part.to.dtype, part.scaling);
   }
 
   [[nodiscard]] int64_t contiguous_elements() const { return elements_; }
@@ -124,9 +125,10 @@ Byte* row_address(const RowLayout<Void>& layout, int64_t element_size, RowPlace 
 
 /// Moves runs of one row, or of many, for one part. FP8 whose elements are scattered is scaled to
 /// or from a dense buffer, and copied between that and its place.
-class Route {
+class RunMover {
  public:
-  Route(const MovePart& part, bool many_rows, Choices choices) : first_(part, many_rows, choices) {
+  RunMover(const MovePart& part, bool many_rows, Choices choices)
+      : first_(part, many_rows, choices) {
     if (part.scaling == Scaling::kNone || first_.contiguous_elements() >= kShortestScaled) return;
     const bool storing = size_of(part.to.dtype) == 1;
     const DType float8 = storing ? part.to.dtype : part.from.dtype;
@@ -139,7 +141,7 @@ class Route {
     MovePart& copy = storing ? out : in;
     copy.scaling = Scaling::kNone;
     copy.scales.clear();
-    first_ = Nest(in, many_rows, {choices.target, false});
+    first_ = LoopNest(in, many_rows, {choices.kernels, false});
     second_.emplace(out, many_rows, choices);
   }
 
@@ -160,8 +162,8 @@ class Route {
   }
 
  private:
-  Nest first_;
-  std::optional<Nest> second_;
+  LoopNest first_;
+  std::optional<LoopNest> second_;
   int64_t buffer_row_ = 0;
 };
 
@@ -171,7 +173,7 @@ class PartMover {
       : part_(&part),
         from_size_(size_of(part.from.dtype)),
         to_size_(size_of(part.to.dtype)),
-        target_(choices.target),
+        kernels_(choices.kernels),
         one_(part, false, choices),
         many_(part, true, choices),
         row_bytes_(row_elements(part) * std::max(from_size_, to_size_)),
@@ -190,7 +192,7 @@ class PartMover {
       const RowLayout<void>& layout = part_->to;
       const MovePart fill{
           {to, layout.dtype, 0, layout.row_stride, layout.strides}, layout, part_->shape};
-      Nest(fill, true, {target_, false}).run_with(zero_kernel(), run.count, to, to, nullptr);
+      LoopNest(fill, true, {kernels_, false}).run_with(kernels_->zero, run.count, to, to, nullptr);
       return;
     }
     const auto* from = row_address<const std::byte>(part_->from, from_size_, run.from);
@@ -201,9 +203,9 @@ class PartMover {
   const MovePart* part_;
   int64_t from_size_;
   int64_t to_size_;
-  Target target_;
-  Route one_;
-  Route many_;
+  const MoveKernels* kernels_;
+  RunMover one_;
+  RunMover many_;
   int64_t row_bytes_;
   int64_t lone_row_bytes_;
 };
@@ -219,7 +221,7 @@ void run_move(const Move& move, Executor& executor) {
   }
   if (written == 0) return;
 
-  const Choices choices{choose_target(), written >= kStreamBytes};
+  const Choices choices{&choose_kernel_set().moves, written >= kStreamBytes};
   std::vector<PartMover> movers;
   movers.reserve(move.parts.size());
   for (const MovePart& part : move.parts) {
@@ -260,7 +262,7 @@ void run_move(const Move& move, Executor& executor) {
         ++run;
       }
     }
-    if (choices.stream) finish_streaming();
+    if (choices.stream) choices.kernels->finish_streaming();
   });
 }
 

@@ -1,4 +1,4 @@
-#include "backend/cpu/key_blocks.h"
+#include "backend/cpu/attention/key_blocks.h"
 
 #include <algorithm>
 #include <limits>
@@ -13,10 +13,10 @@ KeyWalker::KeyWalker(const AttentionPlan& plan, std::span<const int32_t> tokens,
 
 void KeyWalker::skip_unseen_nodes(const Span& span, int64_t& start, int64_t& stop) const {
   const Query& query = plan_.queries[tokens_[0]];
-  const auto sees = [&](int64_t i) { return pagedkv::sees(query, span, i, plan_.queries.data()); };
-  while (start < stop && !sees(start)) ++start;
+  const auto seen = [&](int64_t i) { return sees(query, span, i, plan_.queries.data()); };
+  while (start < stop && !seen(start)) ++start;
   int64_t end = start;
-  while (end < stop && sees(end)) ++end;
+  while (end < stop && seen(end)) ++end;
   stop = end;
 }
 
@@ -30,7 +30,7 @@ void KeyWalker::next(KeyBlock& block) {
     const Span& span = spans_.front();
     int64_t start = std::max(done_, bounds_.start(span));
     int64_t stop = bounds_.stop(span);
-    if (alone && span.token != Span::kNoTree) skip_unseen_nodes(span, start, stop);
+    if (alone && span.in_tree()) skip_unseen_nodes(span, start, stop);
     if (start >= stop) {
       spans_ = spans_.subspan(1);
       done_ = 0;
@@ -40,7 +40,7 @@ void KeyWalker::next(KeyBlock& block) {
     const int64_t slot = span.first + start;
     const int64_t column = block.columns + (slot & lane_mask);
     const int64_t count = std::min(stop - start, shape_.max_columns - column);
-    block.storage[block.piece_count++] = {&span, shape_.heads + span.page, slot, count, column};
+    block.storage[block.piece_count++] = {&span, slot, count, column};
     block.columns = (column + count + lane_mask) & ~lane_mask;
     block.keys += count;
     block.masked |= !alone && !bounds_.all_see(span, start, start + count);
@@ -49,11 +49,9 @@ void KeyWalker::next(KeyBlock& block) {
 }
 
 Columns seen_columns(const Piece& piece, const Query& query) {
-  if (piece.span->token != Span::kNoTree) return {piece.column, piece.column + piece.count};
-  const int64_t position = piece.span->position + piece.skipped();
-  const int64_t start =
-      std::clamp<int64_t>(first_visible(query, *piece.span) - position, 0, piece.count);
-  const int64_t stop = std::clamp<int64_t>(query.position + 1 - position, start, piece.count);
+  const KeyRange keys = keys_in_view(query, *piece.span);
+  const int64_t start = std::clamp<int64_t>(keys.start - piece.skipped(), 0, piece.count);
+  const int64_t stop = std::clamp<int64_t>(keys.stop - piece.skipped(), start, piece.count);
   return {piece.column + start, piece.column + stop};
 }
 
@@ -66,7 +64,7 @@ void hide_unseen(const AttentionPlan& plan, const KeyBlock& block, const Query& 
     if (seen.start == seen.stop) continue;
     std::fill(scores + done, scores + seen.start, kHidden);
     done = seen.stop;
-    if (piece.span->token == Span::kNoTree) continue;
+    if (!piece.span->in_tree()) continue;
     for (int64_t i = 0; i < piece.count; ++i) {
       if (!sees(query, *piece.span, piece.skipped() + i, plan.queries.data()))
         scores[piece.column + i] = kHidden;

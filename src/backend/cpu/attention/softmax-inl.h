@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "backend/cpu/convert-inl.h"
+#include "backend/cpu/formats/convert-inl.h"
 
 #include <hwy/contrib/math/math-inl.h>
 
@@ -44,13 +44,19 @@ HWY_INLINE void scale_row(float* row, int64_t count, VF factor) {
   }
 }
 
-HWY_INLINE void cap_scores(float* scores, int64_t count, float cap) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const VF score = hn::LoadU(DF(), scores + i);
-    const VF capped = hn::Mul(hn::Tanh(DF(), score), hn::Set(DF(), cap));
-    hn::StoreU(hn::IfThenElse(hn::IsNaN(score), score, capped), DF(), scores + i);
+/// The scores of one query head for one block, as `ScoreTransform` changes them.
+struct ScoreRow {
+  float* scores;
+  int64_t count;
+
+  void multiply(float factor) const { scale_row(scores, count, hn::Set(DF(), factor)); }
+  void tanh() const {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const VF score = hn::LoadU(DF(), scores + i);
+      hn::StoreU(hn::IfThenElse(hn::IsNaN(score), score, hn::Tanh(DF(), score)), DF(), scores + i);
+    }
   }
-}
+};
 
 /// One row's attention so far. Its output is `sums` over the sum of the lanes of `totals`.
 struct RowState {
@@ -72,7 +78,7 @@ HWY_INLINE void weigh_scores(float* scores, int64_t count, const RowState& row) 
   }
   VF maximum = before;
   VF totals = hn::LoadU(d, row.totals);
-  // Soon rare, so most blocks need neither a reduction nor a rescaling.
+  // A new maximum soon becomes rare, so most blocks need neither a reduction nor a rescaling.
   if (!hn::AllTrue(d, hn::Le(hn::Max(even, odd), before))) {
     maximum = hn::MaxOfLanes(d, hn::Max(before, hn::Max(even, odd)));
     const VF factor = exp2_of_negative(hn::Sub(before, maximum));

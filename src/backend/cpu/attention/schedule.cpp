@@ -1,9 +1,10 @@
-#include "backend/cpu/schedule.h"
+#include "backend/cpu/attention/schedule.h"
 
 #include <algorithm>
 #include <functional>
 
 #include "base/check.h"
+#include "plan/query_bounds.h"
 
 namespace pagedkv::cpu {
 namespace {
@@ -23,7 +24,7 @@ int64_t keys_in(const QueryBounds& bounds, const Span& span) {
 }
 
 /// A job before its keys are split.
-struct Block {
+struct WholeJob {
   std::span<const int32_t> tokens;
   std::span<const Span> spans;
   QueryBounds bounds;
@@ -31,34 +32,34 @@ struct Block {
   int64_t cost_per_key = 0;
 };
 
-std::vector<Block> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) {
+std::vector<WholeJob> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) {
   const int64_t max_tokens = std::max<int64_t>(1, kMaxRows / heads_per_kv);
-  std::vector<Block> blocks;
+  std::vector<WholeJob> wholes;
   for (const Pass& pass : plan.passes) {
     auto rest = std::span(plan.tokens).subspan(pass.first_token, pass.token_count);
     for (int64_t left = ceil_div(std::ssize(rest), max_tokens); left > 0; --left) {
       const auto tokens = rest.first(ceil_div(std::ssize(rest), left));
       rest = rest.subspan(tokens.size());
-      Block block{.tokens = tokens,
-                  .spans = std::span(plan.spans).subspan(pass.first_span, pass.span_count),
-                  .bounds = QueryBounds(plan, tokens),
-                  .cost_per_key = std::max(kRowsPerRead, std::ssize(tokens) * heads_per_kv)};
-      for (const Span& span : block.spans) block.keys += keys_in(block.bounds, span);
-      if (block.keys > 0) blocks.push_back(block);
+      WholeJob whole{.tokens = tokens,
+                     .spans = std::span(plan.spans).subspan(pass.first_span, pass.span_count),
+                     .bounds = QueryBounds(plan, tokens),
+                     .cost_per_key = std::max(kRowsPerRead, std::ssize(tokens) * heads_per_kv)};
+      for (const Span& span : whole.spans) whole.keys += keys_in(whole.bounds, span);
+      if (whole.keys > 0) wholes.push_back(whole);
     }
   }
-  return blocks;
+  return wholes;
 }
 
-void cut_keys(const Block& block, int64_t pieces, std::vector<Job>& jobs) {
-  auto span = block.spans.begin();
-  for (int64_t left = block.keys; left > 0; --pieces) {
-    while (keys_in(block.bounds, *span) == 0) ++span;
+void cut_keys(const WholeJob& whole, int64_t pieces, std::vector<Job>& jobs) {
+  auto span = whole.spans.begin();
+  for (int64_t left = whole.keys; left > 0; --pieces) {
+    while (keys_in(whole.bounds, *span) == 0) ++span;
     const auto first = span;
     const int64_t wanted = ceil_div(left, pieces);
     int64_t keys = 0;
-    while (keys < wanted) keys += keys_in(block.bounds, *span++);
-    jobs.push_back({block.tokens, {first, span}, {}, keys * block.cost_per_key});
+    while (keys < wanted) keys += keys_in(whole.bounds, *span++);
+    jobs.push_back({whole.tokens, {first, span}, {}, keys * whole.cost_per_key});
     left -= keys;
   }
 }
@@ -66,12 +67,12 @@ void cut_keys(const Block& block, int64_t pieces, std::vector<Job>& jobs) {
 }  // namespace
 
 Schedule::Schedule(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv) {
-  const std::vector<Block> blocks = cut_rows(plan, heads_per_kv);
-  for (const Block& block : blocks) cost += block.keys * block.cost_per_key * kv_heads;
+  const std::vector<WholeJob> wholes = cut_rows(plan, heads_per_kv);
+  for (const WholeJob& whole : wholes) cost += whole.keys * whole.cost_per_key * kv_heads;
   const int64_t task_cost = ceil_div(cost, kWantedTasks);
-  for (const Block& block : blocks) {
-    const int64_t pieces = (block.keys * block.cost_per_key + task_cost / 2) / task_cost;
-    cut_keys(block, std::max<int64_t>(1, std::min(pieces, block.keys / kMinKeys)), jobs);
+  for (const WholeJob& whole : wholes) {
+    const int64_t pieces = (whole.keys * whole.cost_per_key + task_cost / 2) / task_cost;
+    cut_keys(whole, std::max<int64_t>(1, std::min(pieces, whole.keys / kMinKeys)), jobs);
   }
 
   std::vector<int64_t> next_part(plan.queries.size(), 0);

@@ -1,4 +1,4 @@
-#include "backend/cpu/attention.h"
+#include "backend/cpu/attention/task.h"
 
 #include <algorithm>
 #include <array>
@@ -7,41 +7,44 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cpu/attention/key_blocks.h"
+#include "backend/cpu/attention/tiles.h"
+#include "backend/cpu/formats/rows.h"
 #include "backend/cpu/highway_config.h"
-#include "backend/cpu/key_blocks.h"
 #include "backend/cpu/scratch.h"
-#include "backend/cpu/tiles.h"
 #include "base/check.h"
 #include "base/views.h"
+#include "plan/mask.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/attention.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/attention/task.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/scorer-inl.h"
-#include "backend/cpu/softmax-inl.h"
-#include "backend/cpu/summer-inl.h"
+#include "backend/cpu/attention/accumulator-inl.h"
+#include "backend/cpu/attention/scorer-inl.h"
+#include "backend/cpu/attention/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Writes the result of one query head from its whole state. `sums` is padded, and is spent.
+/// Writes the result of one query head from its whole state. `sums` is padded, and is overwritten.
 void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, float maximum,
           float total) {
+  const bool empty = sees_nothing(call.plan.queries[token]);
   float factor = 1;
-  if (call.sink_logits != nullptr) {
+  if (call.sink_logits != nullptr && !empty) {
     const float sink = call.sink_logits[head] * kLog2E;
     const float larger = std::max(maximum, sink);
     factor = std::exp2(maximum - larger);
     total = total * factor + std::exp2(sink - larger);
     maximum = larger;
   }
-  const int64_t dim = call.layout.values.dim;
+  const int64_t dim = call.kv.values.dim;
   const MutableTensorView& out = call.with.out;
-  scale_row(sums, dim, hn::Set(DF(), factor / total * unit_of(call.layout.values)));
-  call.rows.unmix(call.layout.values, sums);
-  call.rows.store(sums, dim, out.dtype, address(out, token, head), out.strides[2]);
+  scale_row(sums, dim, hn::Set(DF(), empty ? 0 : factor / total * unit_of(call.kv.values)));
+  call.kernels.rows.unmix(call.kv.values, sums);
+  call.kernels.rows.store(sums, dim, out.dtype, address(out, token, head), out.strides[2]);
   if (call.with.lse) {
     *reinterpret_cast<float*>(address(*call.with.lse, token, head)) =
         (maximum + std::log2(total)) * std::numbers::ln2_v<float>;
@@ -55,36 +58,34 @@ class Task {
       : call_(call),
         tokens_(tokens),
         kv_head_(kv_head),
-        group_(call.layout.spec->heads_per_kv()),
+        group_(call.heads_per_kv),
         rows_(std::ssize(tokens) * group_),
-        staging_(call.layout, rows_),
-        scorer_(call.target, call.layout.keys, staging_, rows_, lookahead_),
-        summer_(call.target, call.layout, staging_, lookahead_),
-        sum_stride_(summer_.sum_stride()) {
-    borrow_scratch({{&scratch_.queries, rows_ * scorer_.query_stride()},
-                    {&scratch_.extra, scorer_.extra_floats()},
+        state_(call.kernels.tiles, call.kv, kv_head, rows_),
+        scorer_(make_scorer(state_, scorer_room_)),
+        accumulator_(make_accumulator(state_, accumulator_room_)),
+        sum_stride_(accumulator_.sum_stride()) {
+    borrow_scratch({{&scorer_.queries, rows_ * scorer_.query_stride()},
+                    {&scorer_.extra, scorer_.extra_floats()},
                     {&scores_, std::min(rows_, kChunkRows) * kScoreStride},
                     {&maxima_, rows_},
                     {&totals_, rows_ * kLanes},
                     {&sums_, rows_ * sum_stride_},
-                    {&scratch_.keys, scorer_.key_floats()},
-                    {&values_, summer_.value_floats()}});
-    if (call.layout.spec->latent) values_ = scratch_.keys;
+                    {&scorer_.keys, scorer_.key_floats()},
+                    {&accumulator_.values, accumulator_.value_floats()}});
+    if (call.kv.latent) accumulator_.values = scorer_.keys;
     std::fill_n(maxima_, rows_, kNoMaximum);
     std::fill_n(totals_, rows_ * kLanes, 0.0F);
     std::fill_n(sums_, rows_ * sum_stride_, 0.0F);
   }
 
   void attend(std::span<const Span> spans) {
-    const bool by_rank = call_.layout.spec->rotation.by_rank;
-    const LayerLayout& layout = call_.layout;
-    KeyWalker walker(call_.plan, tokens_, spans,
-                     {call_.memory + layout.head(kv_head_),
-                      std::max(layout.keys.panel, layout.values.panel), staging_.columns, by_rank});
+    const bool by_rank = call_.angles != nullptr && call_.rotation->by_rank;
+    const int64_t panel = std::max(call_.kv.keys.panel, call_.kv.values.panel);
+    KeyWalker walker(call_.plan, tokens_, spans, {panel, state_.staging.columns, by_rank});
     std::array<KeyBlock, 2> blocks;
     walker.next(blocks[0]);
     aim_lookahead(blocks[0]);
-    lookahead_.fetch_all();
+    state_.lookahead.fetch_all();
     const Span* rotated_for = nullptr;
     for (size_t i = 0; blocks[i].piece_count > 0; i ^= 1) {
       const KeyBlock& block = blocks[i];
@@ -96,7 +97,7 @@ class Task {
       walker.next(blocks[i ^ 1]);
       aim_lookahead(blocks[i ^ 1]);
       scorer_.start(block);
-      summer_.start(block, values_);
+      accumulator_.start(block);
       masked_ |= block.masked;
       for (int64_t row = 0; row < rows_; row += kChunkRows) {
         attend_chunk(block, row, std::min(kChunkRows, rows_ - row));
@@ -104,11 +105,12 @@ class Task {
     }
   }
 
-  /// A hidden key has weight 0, which hides its value unless that is infinite or NaN.
+  /// Whether a value that the token must not see may have reached its result. Such a value has
+  /// weight 0, which is enough unless it is infinite or NaN.
   [[nodiscard]] bool may_be_tainted(int64_t index) const {
     if (!masked_) return false;
     VF poison = hn::Zero(DF());
-    const int64_t dim = call_.layout.values.dim;
+    const int64_t dim = call_.kv.values.dim;
     for (int64_t row = index * group_; row < (index + 1) * group_; ++row) {
       for (int64_t i = 0; i < dim; i += kLanes) {
         const VF sum = hn::LoadN(DF(), sums_ + row * sum_stride_ + i, static_cast<size_t>(dim - i));
@@ -119,7 +121,7 @@ class Task {
   }
 
   void finish(int64_t index, int64_t part) {
-    const int64_t dim = call_.layout.values.dim;
+    const int64_t dim = call_.kv.values.dim;
     for (int64_t i = 0; i < group_; ++i) {
       const int64_t row = index * group_ + i;
       const int64_t head = kv_head_ * group_ + i;
@@ -141,38 +143,35 @@ class Task {
   }
 
   void aim_lookahead(const KeyBlock& block) {
-    lookahead_.reset(staging_.pace);
+    state_.lookahead.reset(state_.staging.pace);
     for (const Piece& piece : block.pieces()) {
-      look_ahead(call_.layout.keys, piece, lookahead_);
-      if (!call_.layout.spec->latent) look_ahead(call_.layout.values, piece, lookahead_);
+      look_ahead(state_.kv.keys, piece, state_.lookahead);
+      if (!call_.kv.latent) look_ahead(state_.kv.values, piece, state_.lookahead);
     }
   }
 
   void load_queries(const Span& span) {
     const TensorView& q = call_.with.q;
-    const Rotation& rotation = call_.layout.spec->rotation;
-    const float softcap = call_.with.score.softcap;
-    const PlaneLayout& keys = call_.layout.keys;
+    const PlaneView& keys = call_.kv.keys;
     const int64_t stride = scorer_.query_stride();
-    const float scale =
-        call_.with.score.scale * unit_of(keys) * (softcap > 0 ? 1 / softcap : kLog2E);
-    float* rows = scratch_.queries;
+    const float scale = call_.with.score.factor(unit_of(keys));
+    float* rows = scorer_.queries;
     for (const int32_t token : tokens_) {
       for (int64_t i = 0; i < group_; ++i) {
-        call_.rows.load(q.dtype, address(q, token, kv_head_ * group_ + i), q.strides[2], keys.dim,
-                        rows + i * stride);
+        call_.kernels.rows.load(q.dtype, address(q, token, kv_head_ * group_ + i), q.strides[2],
+                                keys.dim, rows + i * stride);
       }
       if (call_.angles != nullptr) {
         const Query& query = call_.plan.queries[token];
-        const int64_t position = rotation.by_rank ? query.rank(span) : query.position;
-        call_.angles->rotate(rotation, token, position, rows, group_, stride);
+        const int64_t position = call_.rotation->by_rank ? query.rank(span) : query.position;
+        call_.angles->rotate(*call_.rotation, token, position, rows, group_, stride);
       }
       for (int64_t i = 0; i < group_; ++i, rows += stride) {
-        call_.rows.mix(keys, rows);
+        call_.kernels.rows.mix(keys, rows);
         scale_row(rows, keys.dim, hn::Set(DF(), scale));
       }
     }
-    scorer_.prepare_queries(scratch_);
+    scorer_.prepare_queries();
   }
 
   /// The whole panels in which these rows see something.
@@ -195,15 +194,15 @@ class Task {
     if (width == 0) return;
     scorer_.score(first, count, columns, scores_);
     const bool hides = block.masked || block.keys != width;
-    const float cap = call_.with.score.softcap * kLog2E;
     for (int64_t row = first; row < first + count; ++row) {
       float* scores = scores_ + (row - first) * kScoreStride;
-      if (cap > 0) cap_scores(scores + columns.start, width, cap);
+      ScoreRow computed{scores + columns.start, width};
+      call_.with.score.apply(computed);
       if (hides) hide_unseen(call_.plan, block, query_of(row), columns, scores);
       weigh_scores(scores + columns.start, width,
                    {maxima_ + row, totals_ + row * kLanes, sums_ + row * sum_stride_, sum_stride_});
     }
-    summer_.add(scores_, count, columns, sums_ + first * sum_stride_);
+    accumulator_.add(block, scores_, count, columns, sums_ + first * sum_stride_);
   }
 
   const AttentionCall& call_;
@@ -211,14 +210,13 @@ class Task {
   const int64_t kv_head_;
   const int64_t group_;
   const int64_t rows_;
-  const Staging staging_;
-  Lookahead lookahead_;
-  Scorer scorer_;
-  Summer summer_;
+  TaskState state_;
+  AnyScorer scorer_room_;
+  AnyAccumulator accumulator_room_;
+  Scorer& scorer_;
+  ValueAccumulator& accumulator_;
   const int64_t sum_stride_;
   bool masked_ = false;
-  Scorer::Scratch scratch_{};
-  float* values_ = nullptr;
   float* scores_ = nullptr;
   float* maxima_ = nullptr;
   float* totals_ = nullptr;
@@ -236,7 +234,7 @@ void run(const AttentionCall& call, const Job& job, int64_t kv_head) {
       task.finish(static_cast<int64_t>(i), job.parts[i]);
     }
   }
-  // On its own, a token meets no key that it cannot see.
+  // A task for a single token loads only the keys that it sees.
   for (const size_t i : tainted) {
     Task alone(call, job.tokens.subspan(i, 1), kv_head);
     alone.attend(job.spans);
@@ -245,8 +243,8 @@ void run(const AttentionCall& call, const Job& job, int64_t kv_head) {
 }
 
 void merge(const AttentionCall& call, const Merge& merge, int64_t kv_head) {
-  const int64_t dim = call.layout.values.dim;
-  const int64_t group = call.layout.spec->heads_per_kv();
+  const int64_t dim = call.kv.values.dim;
+  const int64_t group = call.heads_per_kv;
   float* sums = nullptr;
   borrow_scratch({{&sums, round_up(dim, kLanes)}});
   for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
@@ -266,18 +264,9 @@ void merge(const AttentionCall& call, const Merge& merge, int64_t kv_head) {
   }
 }
 
-[[maybe_unused]] constexpr AttentionKernels kAttentionKernels{kPanel, run, merge};
-
 }  // namespace
+
+extern constexpr AttentionKernels kAttention{kPanel, run, merge};
+
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace pagedkv::cpu {
-
-const AttentionKernels& attention_kernels(Target target) {
-  return PAGEDKV_DISPATCH(target, kAttentionKernels);
-}
-
-}  // namespace pagedkv::cpu
-#endif

@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "backend/cpu/convert-inl.h"
+#include "backend/cpu/formats/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/cpu/target.h"
 #include "base/cache_line.h"
 #include "plan/ops/move.h"
 
@@ -30,12 +29,13 @@ struct Grid {
 
 using GridKernel = void (*)(Grid grid, const std::byte* from, std::byte* to, const float* scales);
 
-/// With `stream`, stores may bypass the caches, and the thread must call `finish_streaming`.
-GridKernel copy_kernel(Target target, const Grid& grid, bool stream);
-GridKernel scale_kernel(Target target, DType from, DType to, Scaling scaling);
-GridKernel zero_kernel();
-
-/// Makes this thread's streamed stores visible to others.
-void finish_streaming();
+struct MoveKernels {
+  /// With `stream`, stores may bypass the caches, and the thread must call `finish_streaming`.
+  GridKernel (*copy)(const Grid& grid, bool stream);
+  GridKernel (*scale)(DType from, DType to, Scaling scaling);
+  GridKernel zero;
+  /// Makes this thread's streamed stores visible to others.
+  void (*finish_streaming)();
+};
 
 }  // namespace pagedkv::cpu

@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "plan/plan.h"
-#include "plan/query_bounds.h"
 
 namespace pagedkv::cpu {
 
-/// Some tokens meet some spans. It is one task for each KV head.
+/// A share of a pass: some of its tokens over some of its spans. It is one task for each KV head.
 struct Job {
   std::span<const int32_t> tokens;
   std::span<const Span> spans;
@@ -21,7 +20,7 @@ struct Job {
   static constexpr int64_t kWhole = -1;  // The job sees all of the token's keys.
 };
 
-/// The partial results of a token, which lie side by side.
+/// The partial results of a token, which lie side by side. One that sees no key has none.
 struct Merge {
   int64_t token = 0;
   int64_t first_part = 0;

@@ -1,15 +1,16 @@
-#include "backend/cpu/tiles.h"
+#include "backend/cpu/attention/tiles.h"
 
 #include <type_traits>
+#include <utility>
 
 #include "backend/cpu/highway_config.h"
 #include "base/check.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/tiles.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/attention/tiles.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/formats-inl.h"
+#include "backend/cpu/formats/codecs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
@@ -22,7 +23,7 @@ constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
 struct Reused : FloatTile<Float32> {};
 
 template <class F, int kRows, int kVectors>
-HWY_INLINE void multiply_row(const float* a, int64_t a_stride, const std::byte* b,
+HWY_INLINE void multiply_row(const typename F::Factor* a, int64_t a_stride, const std::byte* b,
                              int64_t next_panel, int step,
                              typename F::Sum (&sums)[kRows][kVectors]) {
   typename F::Vector loaded[kVectors];
@@ -76,10 +77,11 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
       for (auto& sum : vectors) sum = F::zero();
     }
 
-    for (const Run& run : product.runs) {
-      const float* a = product.a + row * a_stride + run.column;
-      const std::byte* b = run.b + panel;
-      const float* const last_round = a + (run.depth & -kUnroll);
+    for (const Segment& segment : product.segments) {
+      const auto* a =
+          static_cast<const typename F::Factor*>(product.a) + row * a_stride + segment.column;
+      const std::byte* b = segment.b + panel;
+      const auto* const last_round = a + (segment.depth & -kUnroll);
       const int64_t wanted = (last_round - a) / kUnroll * kPrefetches * ahead_stride;
       Lookahead::Cursor& cursor = lookahead.take(wanted);
       Lookahead::Cursor ahead = cursor;
@@ -94,14 +96,14 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
         b += kUnroll * b_stride;
       }
       cursor = ahead;
-      if (run.depth % kUnroll != 0) multiply_row<F>(a, a_stride, b, next_panel, 0, sums);
+      if (segment.depth % kUnroll != 0) multiply_row<F>(a, a_stride, b, next_panel, 0, sums);
     }
     store_tile<F>(product, row, vector, sums);
   }
 }
 
 template <class F, int kRows>
-void multiply(const Product& given, int64_t tiles) {
+void multiply_columns(const Product& given, int64_t tiles) {
   const Product product = given;  // A copy that stores to C cannot change stays in registers.
   int64_t vector = 0;
   // Two panels at once where the sums fit: few rows cannot otherwise hide a multiply-add's latency.
@@ -126,39 +128,43 @@ void multiply(const Product& given, int64_t tiles) {
 }
 
 template <class F>
-constexpr TileKernels kKernels{{multiply<F, 1>, multiply<F, 2>, multiply<F, 3>, multiply<F, 4>,
-                                multiply<F, 5>, multiply<F, 6>}};
+constexpr auto kByHeight = []<int... kLess>(std::integer_sequence<int, kLess...>) {
+  return std::array{multiply_columns<F, kLess + 1>...};
+}
+(std::make_integer_sequence<int, kTileRows>());
 
-template <bool kVnni>
-const TileKernels& integer_kernels(Operand operand, Format format) {
-  if (format == Format::kInt8) return kKernels<Int8Tile<kVnni>>;
-  return operand == Operand::kKeys ? kKernels<Int4KeyTile<kVnni>> : kKernels<Int4ValueTile<kVnni>>;
+/// Cuts `rows` into the fewest tiles, all about as tall.
+template <class F>
+void multiply(const Product& product, int64_t rows) {
+  if (rows <= kTileRows) return kByHeight<F>[rows - 1](product, 1);
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t height = rows / tiles;
+  const int64_t taller = rows % tiles;
+  if (taller > 0) kByHeight<F>[height](product, taller);
+  const int64_t done = taller * (height + 1);
+  Product rest = product;
+  rest.a = static_cast<const typename F::Factor*>(product.a) + done * product.a_stride;
+  rest.c += done * product.c_stride;
+  if (rest.rounded != nullptr) rest.rounded += done;
+  kByHeight<F>[height - 1](rest, tiles - taller);
 }
 
-[[maybe_unused]] const TileKernels& kernels_for(Operand operand, Format format) {
-  if (operand == Operand::kReused) return kKernels<Reused>;
-  if (operand == Operand::kStaged || format == Format::kFloat32)
-    return kKernels<FloatTile<Float32>>;
-  if (format == Format::kFloat16) return kKernels<FloatTile<Float16>>;
-  if (format == Format::kBFloat16) return kKernels<FloatTile<BFloat16>>;
-  if (format == Format::kFloat8E4M3) return kKernels<Float8Tile<true>>;
-  if (format == Format::kFloat8E5M2) return kKernels<Float8Tile<false>>;
-#if HWY_TARGET == HWY_AVX3
-  if (__builtin_cpu_supports("avx512vnni")) return integer_kernels<true>(operand, format);
-#endif
-  return integer_kernels<false>(operand, format);
+template <bool kVnni, int... kLess>
+constexpr TileKernels tiles_for(std::integer_sequence<int, kLess...> /*formats*/) {
+  return {multiply<FloatTile<Float32>>,
+          multiply<Reused>,
+          {nullptr, multiply<typename Codec<Format{kLess + 1}>::template KeyTile<kVnni>>...},
+          {nullptr, multiply<typename Codec<Format{kLess + 1}>::template ValueTile<kVnni>>...}};
 }
+
+constexpr auto kEveryFormat = std::make_integer_sequence<int, kFormatCount>();
 
 }  // namespace
+
+extern constexpr TileKernels kTiles = tiles_for<false>(kEveryFormat);
+#if HWY_TARGET == HWY_AVX3
+extern constexpr TileKernels kVnniTiles = tiles_for<true>(kEveryFormat);
+#endif
+
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace pagedkv::cpu {
-
-const TileKernels& tile_kernels(Target target, Operand operand, Format format) {
-  return PAGEDKV_DISPATCH(target, kernels_for)(operand, format);
-}
-
-}  // namespace pagedkv::cpu
-#endif

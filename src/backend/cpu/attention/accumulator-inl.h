@@ -1,0 +1,166 @@
+// Weights x values, block by block. Compiled once for each target.
+#if defined(PAGEDKV_ACCUMULATOR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PAGEDKV_ACCUMULATOR_INL_H
+#undef PAGEDKV_ACCUMULATOR_INL_H
+#else
+#define PAGEDKV_ACCUMULATOR_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <variant>
+
+#include "backend/cpu/attention/staging-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pagedkv::cpu::HWY_NAMESPACE {
+
+/// Each subclass is one way to multiply.
+class ValueAccumulator {
+ public:
+  explicit ValueAccumulator(TaskState& task)
+      : task_(task),
+        plane_(task.kv.values),
+        multiply_(task.tiles.values[static_cast<size_t>(plane_.format)]),
+        row_bytes_(plane_.panel * plane_.slot_stride),
+        panel_bytes_(plane_.panel * code_bytes(plane_.format, kPanel)) {}
+  virtual ~ValueAccumulator() = default;
+
+  [[nodiscard]] int64_t sum_stride() const { return round_up(plane_.dim, kLanes); }
+  [[nodiscard]] virtual int64_t value_floats() const { return 0; }
+
+  virtual void start(const KeyBlock& /*block*/) {}
+  /// Adds to `count` rows of `sums`. It may overwrite the weights.
+  virtual void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
+                   float* sums) = 0;
+
+  /// The task points it at `value_floats` of scratch, or in a latent layer at the scorer's keys.
+  float* values = nullptr;
+
+ protected:
+  /// Multiplies by `segment_of(piece, slot, start, stop)` for the part of each piece in `columns`.
+  /// Other slots are left out, since they may hold NaN.
+  template <class SegmentOf>
+  HWY_INLINE void multiply(const KeyBlock& block, const float* weights, int64_t count,
+                           Columns columns, float* sums, const RoundedRow* rounded,
+                           const SegmentOf& segment_of) {
+    std::array<Segment, KeyBlock::kMaxPieces> segments;
+    Segment* end = segments.data();
+    for (const Piece& piece : block.pieces()) {
+      const int64_t start = std::max(piece.column, columns.start);
+      const int64_t stop = std::min(piece.column + piece.count, columns.stop);
+      if (start >= stop) continue;
+      const Segment next = segment_of(piece, piece.slot + start - piece.column, start, stop);
+      const bool carries_on =
+          task_.staging.values && end != segments.data() && end[-1].column + end[-1].depth == start;
+      if (carries_on) {
+        end[-1].depth += next.depth;
+      } else {
+        *end++ = next;
+      }
+    }
+    multiply_({.a = weights,
+               .a_stride = kScoreStride,
+               .segments = {segments.data(), end},
+               .b_stride = row_bytes_,
+               .panel_stride = panel_bytes_,
+               .vectors = sum_stride() / kLanes,
+               .c = sums,
+               .c_stride = sum_stride(),
+               .accumulate = true,
+               .rounded = rounded,
+               .lookahead = &task_.lookahead},
+              count);
+  }
+
+  TaskState& task_;
+  const PlaneView& plane_;
+  Multiply multiply_;
+  int64_t row_bytes_;
+  int64_t panel_bytes_;
+};
+
+/// Reads float values where they lie.
+class DirectAccumulator final : public ValueAccumulator {
+ public:
+  explicit DirectAccumulator(TaskState& task) : ValueAccumulator(task) {}
+
+  void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
+           float* sums) override {
+    multiply(block, weights, count, columns, sums, nullptr,
+             [&](const Piece& piece, int64_t slot, int64_t start, int64_t stop) HWY_ATTR {
+               return Segment{piece.in(plane_) + plane_.codes_at(slot), start, stop - start};
+             });
+  }
+};
+
+/// Reads a float copy of each block.
+class StagedAccumulator final : public ValueAccumulator {
+ public:
+  explicit StagedAccumulator(TaskState& task) : ValueAccumulator(task) {
+    multiply_ = task.staged();
+    row_bytes_ = 4 * task.staging.value_stride;
+    panel_bytes_ = 4 * kPanel;
+  }
+
+  [[nodiscard]] int64_t value_floats() const override {
+    return task_.kv.latent ? 0 : task_.staging.columns * task_.staging.value_stride;
+  }
+
+  void start(const KeyBlock& block) override {
+    if (task_.kv.latent) return;
+    for (const Piece& piece : block.pieces()) {
+      stage_rows(plane_, piece, values, task_.staging.value_stride);
+    }
+  }
+
+  void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
+           float* sums) override {
+    const auto* copy = reinterpret_cast<const std::byte*>(values);
+    multiply(block, weights, count, columns, sums, nullptr,
+             [&](const Piece& /*piece*/, int64_t /*slot*/, int64_t start, int64_t stop) HWY_ATTR {
+               return Segment{copy + start * row_bytes_, start, stop - start};
+             });
+  }
+};
+
+/// For integer values that interleave in pairs. Weights are rounded to int16, and meet the codes.
+class IntegerAccumulator final : public ValueAccumulator {
+ public:
+  explicit IntegerAccumulator(TaskState& task) : ValueAccumulator(task) {}
+
+  void start(const KeyBlock& block) override { affines_.load(plane_, block); }
+
+  void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
+           float* sums) override {
+    std::array<RoundedRow, kChunkRows> rounded;
+    for (int64_t row = 0; row < count; ++row) {
+      rounded[row] =
+          round_weights(weights + row * kScoreStride, columns.start, columns.stop, affines_);
+    }
+    // A code cannot be NaN, so the unused half of a pair may come along, with weight 0.
+    multiply(block, weights, count, columns, sums, rounded.data(),
+             [&](const Piece& piece, int64_t slot, int64_t start, int64_t stop) HWY_ATTR {
+               return Segment{piece.in(plane_) + plane_.codes_at(slot & -2), start / 2,
+                              (stop + 1) / 2 - start / 2};
+             });
+  }
+
+ private:
+  ColumnAffines<kMaxColumns> affines_;
+};
+
+/// Room for an accumulator, so that a task allocates nothing.
+using AnyAccumulator =
+    std::variant<std::monostate, DirectAccumulator, StagedAccumulator, IntegerAccumulator>;
+
+inline ValueAccumulator& make_accumulator(TaskState& task, AnyAccumulator& room) {
+  if (task.staging.values) return room.emplace<StagedAccumulator>(task);
+  if (task.kv.values.interleaved()) return room.emplace<IntegerAccumulator>(task);
+  return room.emplace<DirectAccumulator>(task);
+}
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

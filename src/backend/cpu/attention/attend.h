@@ -1,0 +1,49 @@
+// The CPU's one entry to attention, for a `Cache` and for operators on the caller's memory alike.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "backend/cpu/attention/schedule.h"
+#include "backend/cpu/kernel_set.h"
+#include "backend/cpu/rope.h"
+#include "backend/kv_view.h"
+#include "pagedkv/executor.h"
+#include "plan/plan.h"
+
+namespace pagedkv::cpu {
+
+/// What the layers of one batch have in common, each made when it is first needed. One call uses
+/// it at a time. All that it is given outlives it, plans and rotations too.
+class Workspace {
+ public:
+  /// `positions` are those of the batch's tokens. Only a layer with a rotation needs them.
+  Workspace(const KernelSet& kernel_set, Executor& threads, std::span<const int64_t> positions = {})
+      : kernels(kernel_set), executor(threads), positions_(positions) {}
+
+  /// Null if there is nothing to rotate. These results last until the next call of their kind.
+  const Angles* angles_for(const Rotation* rotation);
+  const Schedule& schedule_for(const AttentionPlan& plan, int64_t kv_heads, int64_t query_heads);
+  float* partial_results(int64_t floats);
+
+  const KernelSet& kernels;
+  Executor& executor;
+
+ private:
+  std::span<const int64_t> positions_;
+  std::vector<Angles> angles_;
+  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t>, Schedule> schedules_;
+  std::unique_ptr<float[]> parts_;
+  int64_t part_capacity_ = 0;
+};
+
+/// Attends for the tokens of `plan`. `rotation` is applied to the queries, unless it is null. The
+/// rows of `kv` are aligned like their elements, and slots that no span names may hold anything.
+void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& plan,
+            const AttendArguments& with, Workspace& workspace);
+
+}  // namespace pagedkv::cpu

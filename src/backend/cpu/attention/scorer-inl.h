@@ -1,0 +1,200 @@
+// Queries x keys, block by block. Compiled once for each target.
+#if defined(PAGEDKV_SCORER_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PAGEDKV_SCORER_INL_H
+#undef PAGEDKV_SCORER_INL_H
+#else
+#define PAGEDKV_SCORER_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <variant>
+
+#include "backend/cpu/attention/staging-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pagedkv::cpu::HWY_NAMESPACE {
+
+/// Each subclass is one way to multiply, with the form of the queries that it needs.
+class Scorer {
+ public:
+  explicit Scorer(TaskState& task) : task_(task), plane_(task.kv.keys) {}
+  virtual ~Scorer() = default;
+
+  [[nodiscard]] int64_t query_stride() const { return round_up(plane_.dim, kPanel); }
+  [[nodiscard]] int64_t key_floats() const {
+    return task_.staging.keys ? task_.staging.columns * task_.staging.key_stride : 0;
+  }
+  [[nodiscard]] virtual int64_t extra_floats() const { return 0; }
+
+  /// Called whenever `queries` has been filled with floats.
+  virtual void prepare_queries() {}
+  virtual void start(const KeyBlock& block) = 0;
+  /// Scores `count` rows from `first` on. `columns` are whole panels; padding gets any value.
+  virtual void score(int64_t first, int64_t count, Columns columns, float* scores) = 0;
+
+  // The task points these at its scratch memory.
+  float* queries = nullptr;  // [row][query_stride]
+  float* extra = nullptr;    // `extra_floats`
+  float* keys = nullptr;     // `key_floats`
+
+ protected:
+  TaskState& task_;
+  const PlaneView& plane_;
+};
+
+/// For interleaved keys, which fill the lanes, so that a score needs no horizontal sum.
+class PanelScorer : public Scorer {
+ public:
+  explicit PanelScorer(TaskState& task, int64_t channels_per_step = 1)
+      : Scorer(task),
+        depth_(plane_.dim / channels_per_step),
+        step_bytes_(kPanel * (task.staging.keys ? 4 : plane_.slot_stride / depth_)),
+        multiply_(task.staging.keys ? task.staged()
+                                    : task.tiles.keys[static_cast<size_t>(plane_.format)]) {}
+
+  void start(const KeyBlock& block) override {
+    for (const Piece& piece : block.pieces()) {
+      int64_t column = piece.column & -kPanel;
+      for (int64_t slot = piece.slot & -kPanel; slot < piece.slot + piece.count; slot += kPanel) {
+        const std::byte* panel = piece.in(plane_) + plane_.codes_at(slot);
+        if (task_.staging.keys) panel = stage(panel, keys + column * task_.staging.key_stride);
+        if (column == 0) first_panel_ = panel;
+        panel_offsets_[column / kPanel] = panel - first_panel_;
+        column += kPanel;
+      }
+    }
+  }
+
+  void score(int64_t first, int64_t count, Columns columns, float* scores) override {
+    const Segment segment{first_panel_, 0, depth_};
+    multiply_({.a = queries + first * query_stride(),
+               .a_stride = query_stride(),
+               .segments = {&segment, 1},
+               .b_stride = step_bytes_,
+               .panel_offsets = &panel_offsets_[columns.start / kPanel],
+               .vectors = (columns.stop - columns.start) / kLanes,
+               .c = scores + columns.start,
+               .c_stride = kScoreStride,
+               .lookahead = &task_.lookahead},
+              count);
+  }
+
+ private:
+  const std::byte* stage(const std::byte* panel, float* to) const {
+    with_format(plane_.format, [&](auto format) HWY_ATTR {
+      if constexpr (!is_integer(format())) {  // Integer panels are never staged.
+        Codec<format()>::stage(panel, nullptr, plane_.dim * kPanel, to);
+      }
+    });
+    return reinterpret_cast<const std::byte*>(to);
+  }
+
+  const int64_t depth_;
+  const int64_t step_bytes_;
+  const Multiply multiply_;
+  const std::byte* first_panel_ = nullptr;
+  std::array<int64_t, kMaxColumns / kPanel> panel_offsets_;
+};
+
+/// For interleaved integer keys. Queries are rounded to int16, and meet the codes in pairs.
+class IntegerScorer final : public PanelScorer {
+ public:
+  explicit IntegerScorer(TaskState& task) : PanelScorer(task, 2) {}
+
+  [[nodiscard]] int64_t extra_floats() const override { return 2 * task_.rows; }
+
+  void prepare_queries() override {
+    for (int64_t row = 0; row < task_.rows; ++row) {
+      rounded()[row] = round_query(queries + row * query_stride(), plane_.dim, plane_.format);
+    }
+  }
+
+  void start(const KeyBlock& block) override {
+    PanelScorer::start(block);
+    affines_.load(plane_, block);
+  }
+
+  void score(int64_t first, int64_t count, Columns columns, float* scores) override {
+    PanelScorer::score(first, count, columns, scores);
+    for (int64_t row = 0; row < count; ++row) {
+      apply_key_affines(scores + row * kScoreStride, columns.start, columns.stop,
+                        rounded()[first + row], affines_);
+    }
+  }
+
+ private:
+  [[nodiscard]] RoundedRow* rounded() const { return reinterpret_cast<RoundedRow*>(extra); }
+
+  ColumnAffines<kMaxColumns> affines_;
+};
+
+/// For keys in rows. They swap roles with the queries, which then fill the lanes. The scores come
+/// out transposed, and are far fewer to put right than the keys' elements would be.
+class RowScorer final : public Scorer {
+ public:
+  explicit RowScorer(TaskState& task) : Scorer(task) {}
+
+  [[nodiscard]] int64_t extra_floats() const override {
+    return query_panel_floats() + kMaxColumns * kChunkRows;
+  }
+
+  void prepare_queries() override {
+    const int64_t stride = query_stride();
+    for (int64_t row = 0; row < round_up(task_.rows, kPanel); ++row) {
+      float* to = extra + (row & -kPanel) * plane_.dim + row % kPanel;
+      for (int64_t i = 0; i < plane_.dim; ++i) {
+        to[i * kPanel] = row < task_.rows ? queries[row * stride + i] : 0;
+      }
+    }
+  }
+
+  void start(const KeyBlock& block) override {
+    block_columns_ = block.columns;
+    for (const Piece& piece : block.pieces()) {
+      stage_rows(plane_, piece, keys, task_.staging.key_stride);
+    }
+  }
+
+  void score(int64_t first, int64_t count, Columns columns, float* scores) override {
+    const int64_t key_count = std::min(columns.stop, block_columns_) - columns.start;
+    const int64_t lanes = round_up(count, kLanes);
+    float* transposed = extra + query_panel_floats();
+    const Segment segment{reinterpret_cast<std::byte*>(extra + first * plane_.dim), 0, plane_.dim};
+    task_.staged()({.a = keys + columns.start * task_.staging.key_stride,
+                    .a_stride = task_.staging.key_stride,
+                    .segments = {&segment, 1},
+                    .b_stride = kPanel * 4,
+                    .panel_stride = plane_.dim * kPanel * 4,
+                    .vectors = lanes / kLanes,
+                    .c = transposed,
+                    .c_stride = lanes,
+                    .lookahead = &task_.lookahead},
+                   key_count);
+    for (int64_t row = 0; row < count; ++row) {
+      float* to = scores + row * kScoreStride + columns.start;
+      for (int64_t i = 0; i < key_count; ++i) to[i] = transposed[i * lanes + row];
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t query_panel_floats() const {
+    return round_up(task_.rows, kPanel) * plane_.dim;
+  }
+
+  int64_t block_columns_ = 0;
+};
+
+/// Room for a scorer, so that a task allocates nothing.
+using AnyScorer = std::variant<std::monostate, PanelScorer, IntegerScorer, RowScorer>;
+
+inline Scorer& make_scorer(TaskState& task, AnyScorer& room) {
+  if (!task.kv.keys.interleaved()) return room.emplace<RowScorer>(task);
+  if (is_integer(task.kv.keys.format)) return room.emplace<IntegerScorer>(task);
+  return room.emplace<PanelScorer>(task);
+}
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

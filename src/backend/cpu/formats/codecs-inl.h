@@ -1,0 +1,206 @@
+// The codec of each storage format on the CPU: all that differs between two formats of one
+// `FormatKind`. Compiled once for each target.
+#if defined(PAGEDKV_CODECS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PAGEDKV_CODECS_INL_H
+#undef PAGEDKV_CODECS_INL_H
+#else
+#define PAGEDKV_CODECS_INL_H
+#endif
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "backend/cpu/formats/fp8-inl.h"
+#include "backend/cpu/formats/quantize-inl.h"
+#include "backend/cpu/formats/tile_traits-inl.h"
+#include "base/format.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pagedkv::cpu::HWY_NAMESPACE {
+
+/// Reached through `with_format`. No function touches a byte outside its row.
+///   encode(from, dim, row)          Stores a row's codes, and then its `Affine`. Overwrites
+///   `from`. decode(codes, affine, dim, to)  The reverse. Only an integer format reads `affine`.
+///   stage(codes, affine, dim, to)   The same for attention, which gets the values over `kUnit`.
+///   KeyTile<kVnni>, ValueTile<kVnni>  How the micro-kernel reads the format in place, likewise.
+///   order_query(row, dim)           Puts a query's channels in the order that `KeyTile` loads.
+template <Format kFormat>
+struct Codec;
+
+/// Attention loads `Element` as `Loaded`, which may leave out a constant factor.
+template <class Element, class Loaded = Element, class Tile = FloatTile<Loaded>>
+struct FloatCodec {
+  static constexpr float kUnit = 1;
+  template <bool kVnni>
+  using KeyTile = Tile;
+  template <bool kVnni>
+  using ValueTile = Tile;
+
+  static HWY_INLINE void encode(const float* from, int64_t dim, std::byte* row) {
+    store_floats<Element>(from, dim, row, 1);
+  }
+  static HWY_INLINE void decode(const std::byte* codes, const std::byte* /*affine*/, int64_t dim,
+                                float* to) {
+    load_floats<Element>(codes, 1, dim, to);
+  }
+  static HWY_INLINE void stage(const std::byte* codes, const std::byte* /*affine*/, int64_t dim,
+                               float* to) {
+    load_floats<Loaded>(codes, 1, dim, to);
+  }
+  static void order_query(float* /*row*/, int64_t /*dim*/) {}
+};
+
+template <>
+struct Codec<Format::kFloat32> : FloatCodec<Float32> {};
+template <>
+struct Codec<Format::kFloat16> : FloatCodec<Float16> {};
+template <>
+struct Codec<Format::kBFloat16> : FloatCodec<BFloat16> {};
+
+/// A whole panel of FP8 is widened to float16 at once, which halves the integer work.
+template <bool kE4M3>
+struct Float8Tile : FloatTile<Float8E5M2> {
+  static constexpr bool kTakesHalfPanels = false;
+  static HWY_INLINE Vector load(const std::byte* panel, int half, int /*step*/) {
+    const DWords d;
+    const auto codes = hn::PromoteTo(
+        d, hn::LoadU(hn::Rebind<int8_t, DWords>(), reinterpret_cast<const int8_t*>(panel)));
+    const auto bits = kE4M3 ? Float8E4M3::small_bits(d, codes) : hn::ShiftLeft<8>(codes);
+    const hn::Half<DWords> dh;
+    const auto part = half == 0 ? hn::LowerHalf(dh, bits) : hn::UpperHalf(dh, bits);
+    return Float16::widen(hn::BitCast(Float16::DBits(), part));
+  }
+};
+
+/// E4M3 without its last multiplication. `kUnit` makes up for it.
+struct SmallE4M3 {
+  using Bits = uint8_t;
+  static HWY_INLINE VF load(const Bits* from) {
+    return Float8E4M3::widen_small(hn::LoadU(DByte(), from));
+  }
+};
+
+template <>
+struct Codec<Format::kFloat8E4M3> : FloatCodec<Float8E4M3, SmallE4M3, Float8Tile<true>> {
+  static constexpr float kUnit = Float8E4M3::kSmallBy;
+};
+template <>
+struct Codec<Format::kFloat8E5M2> : FloatCodec<Float8E5M2, Float8E5M2, Float8Tile<false>> {};
+
+template <bool kVnni>
+struct Int8Tile : IntegerTile<kVnni> {
+  static constexpr int64_t kVectorBytes = 2 * kLanes;
+  static HWY_INLINE hn::Vec<DWords> load(const std::byte* panel, int half, int /*step*/) {
+    return Int8Tile::template widen<int8_t>(panel + half * kVectorBytes);
+  }
+};
+
+template <>
+struct Codec<Format::kInt8> {
+  static constexpr float kUnit = 1;
+  template <bool kVnni>
+  using KeyTile = Int8Tile<kVnni>;
+  template <bool kVnni>
+  using ValueTile = Int8Tile<kVnni>;
+
+  static void encode(float* from, int64_t dim, std::byte* row) {
+    const Affine affine = quantize(from, dim, -128, 255);
+    std::memcpy(row, from, dim);
+    std::memcpy(row + dim, &affine, sizeof affine);
+  }
+  static HWY_INLINE void decode(const std::byte* row, const std::byte* affine, int64_t dim,
+                                float* to) {
+    const Dequantizer value(affine);
+    const hn::Rebind<int8_t, DF> bytes;
+    const auto* codes = reinterpret_cast<const int8_t*>(row);
+    int64_t i = 0;
+    for (; i + kLanes <= dim; i += kLanes) {
+      hn::StoreU(value(hn::PromoteTo(DI(), hn::LoadU(bytes, codes + i))), DF(), to + i);
+    }
+    if (i == dim) return;
+    const auto left = static_cast<size_t>(dim - i);
+    hn::StoreN(value(hn::PromoteTo(DI(), hn::LoadN(bytes, codes + i, left))), DF(), to + i, left);
+  }
+  static HWY_INLINE void stage(auto... arguments) { decode(arguments...); }
+  static void order_query(float* /*row*/, int64_t /*dim*/) {}
+};
+
+HWY_INLINE hn::Vec<DWords> nibbles(const std::byte* from, int high) {
+  const auto bytes = IntegerTile<false>::widen<uint8_t>(from);
+  return high != 0 ? hn::ShiftRight<4>(bytes) : hn::And(bytes, hn::Set(DWords(), 0xF));
+}
+
+/// A lane's two bytes hold four channels of one key: two steps, channels 0 and 2 and then 1 and 3.
+template <bool kVnni>
+struct Int4KeyTile : IntegerTile<kVnni> {
+  static constexpr int kStepsPerRow = 2;
+  static constexpr int64_t kVectorBytes = kLanes;
+  static HWY_INLINE hn::Vec<DWords> load(const std::byte* panel, int half, int step) {
+    return nibbles(panel + half * 2 * kLanes, step);
+  }
+};
+
+/// A lane's two bytes hold two channels of two values, so the halves of a panel are its even and
+/// its odd channels. No byte is shared between tokens, which different threads may write.
+template <bool kVnni>
+struct Int4ValueTile : IntegerTile<kVnni> {
+  using Base = IntegerTile<kVnni>;
+  static constexpr int64_t kVectorBytes = kLanes;
+  static HWY_INLINE hn::Vec<DWords> load(const std::byte* panel, int half, int /*step*/) {
+    return nibbles(panel, half);
+  }
+  static HWY_INLINE VF result(const typename Base::Sum* panel, int half) {
+    const VF even = Base::result(panel, 0);
+    const VF odd = Base::result(panel, 1);
+    return half == 0 ? hn::InterleaveWholeLower(DF(), even, odd)
+                     : hn::InterleaveWholeUpper(DF(), even, odd);
+  }
+};
+
+template <>
+struct Codec<Format::kInt4> {
+  static constexpr float kUnit = 1;
+  template <bool kVnni>
+  using KeyTile = Int4KeyTile<kVnni>;
+  template <bool kVnni>
+  using ValueTile = Int4ValueTile<kVnni>;
+
+  static void encode(float* from, int64_t dim, std::byte* row) {
+    const Affine affine = quantize(from, dim, 0, 15);
+    const auto* codes = reinterpret_cast<const int8_t*>(from);
+    for (int64_t i = 0; i < dim / 2; ++i) {
+      row[i] = static_cast<std::byte>(codes[2 * i] | codes[2 * i + 1] << 4);
+    }
+    if (dim % 2 != 0) row[dim / 2] = static_cast<std::byte>(codes[dim - 1]);
+    std::memcpy(row + (dim + 1) / 2, &affine, sizeof affine);
+  }
+  static HWY_INLINE void decode(const std::byte* row, const std::byte* affine, int64_t dim,
+                                float* to) {
+    const Dequantizer value(affine);
+    const auto decode_panel = [&](const void* codes, float* panel) HWY_ATTR {
+      const auto both = hn::PromoteTo(DI(), hn::LoadU(DByte(), static_cast<const uint8_t*>(codes)));
+      hn::StoreInterleaved2(value(hn::And(both, hn::Set(DI(), 0xF))),
+                            value(hn::ShiftRight<4>(both)), DF(), panel);
+    };
+    int64_t i = 0;
+    for (; i + kPanel <= dim; i += kPanel) decode_panel(row + i / 2, to + i);
+    if (i == dim) return;
+    uint8_t codes[kLanes] = {};
+    float panel[kPanel];
+    std::memcpy(codes, row + i / 2, (dim - i + 1) / 2);
+    decode_panel(codes, panel);
+    std::copy_n(panel, dim - i, to + i);
+  }
+  static HWY_INLINE void stage(auto... arguments) { decode(arguments...); }
+  static void order_query(float* row, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += 4) std::swap(row[i + 1], row[i + 2]);
+  }
+};
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

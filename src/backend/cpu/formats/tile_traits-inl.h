@@ -1,0 +1,104 @@
+// How a tile loads a panel of floats or of codes, and multiplies it. A format's codec builds its
+// own tile on these. Compiled once for each target.
+#if defined(PAGEDKV_TILE_TRAITS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PAGEDKV_TILE_TRAITS_INL_H
+#undef PAGEDKV_TILE_TRAITS_INL_H
+#else
+#define PAGEDKV_TILE_TRAITS_INL_H
+#endif
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "backend/cpu/formats/convert-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pagedkv::cpu::HWY_NAMESPACE {
+
+/// The keys, or value channels, that a tile takes at once.
+inline constexpr int64_t kPanel = 2 * kLanes;
+
+/// The most rows in a tile: 6 x 2 vectors of sums, 2 of B and 2 broadcasts fill 16 registers.
+inline constexpr int kTileRows = 6;
+
+/// Keeps a tile's integer additions in their order, each in its sum's own register. Left to itself,
+/// GCC regroups them and runs out of x86's 16.
+template <class V>
+HWY_INLINE V in_register(V sum) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(sum.raw));
+#endif
+  return sum;
+}
+
+/// Float operands: A is float, and a row of B is one element for each lane.
+template <class Element>
+struct FloatTile {
+  using Factor = float;  // An element of A.
+  using Vector = VF;
+  using Sum = VF;
+  static constexpr bool kInteger = false;
+  static constexpr bool kTakesHalfPanels = true;
+  static constexpr int kSumRegisters = 1;
+  static constexpr int kStepsPerRow = 1;
+  static constexpr int64_t kVectorBytes = kLanes * sizeof(typename Element::Bits);
+
+  static HWY_INLINE Vector load(const std::byte* panel, int half, int /*step*/) {
+    return Element::load(reinterpret_cast<const typename Element::Bits*>(panel) + half * kLanes);
+  }
+  static HWY_INLINE Vector broadcast(const Factor* a) { return hn::Set(DF(), *a); }
+  static HWY_INLINE Sum zero() { return hn::Zero(DF()); }
+  static HWY_INLINE Sum add_product(Vector a, Vector b, Sum sum) { return hn::MulAdd(a, b, sum); }
+  static HWY_INLINE VF result(const Sum* panel, int half) { return panel[half]; }
+};
+
+using DWords = hn::Repartition<int16_t, DF>;
+
+/// Integer operands: each element of A is two int16, and each lane of B holds the two codes
+/// that they meet. `kVnni`: the CPU has the fused instruction.
+template <bool kVnni>
+struct IntegerTile {
+  using Factor = int16_t[2];
+  using Vector = hn::Vec<DWords>;
+  struct Sum {
+    hn::Vec<DI> first;
+    hn::Vec<DI> second;  // Used only on Arm.
+  };
+  static constexpr bool kInteger = true;
+  static constexpr bool kTakesHalfPanels = false;
+  static constexpr int kSumRegisters = HWY_ARCH_X86 ? 1 : 2;
+  static constexpr int kStepsPerRow = 1;
+
+  static HWY_INLINE Vector broadcast(const Factor* a) {
+    float pair = 0;  // Every instruction set can broadcast a float straight from memory.
+    std::memcpy(&pair, a, sizeof pair);
+    return hn::BitCast(DWords(), hn::Set(DF(), pair));
+  }
+  static HWY_INLINE Sum zero() { return {hn::Zero(DI()), hn::Zero(DI())}; }
+  static HWY_INLINE Sum add_product(Vector a, Vector b, Sum sum) {
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (kVnni) {
+      // Highway offers this only with a dozen later extensions, which the first VNNI chips lack.
+      asm("vpdpwssd %2, %1, %0" : "+v"(sum.first.raw) : "v"(a.raw), "v"(b.raw));
+      return sum;
+    }
+#endif
+    sum.first = in_register(hn::ReorderWidenMulAccumulate(DI(), a, b, sum.first, sum.second));
+    return sum;
+  }
+  static HWY_INLINE VF result(const Sum* panel, int half) {
+    return hn::ConvertTo(DF(), hn::RearrangeToOddPlusEven(panel[half].first, panel[half].second));
+  }
+
+  template <class Byte>
+  static HWY_INLINE Vector widen(const std::byte* from) {
+    return hn::PromoteTo(
+        DWords(), hn::LoadU(hn::Rebind<Byte, DWords>(), reinterpret_cast<const Byte*>(from)));
+  }
+};
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

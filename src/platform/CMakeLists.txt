@@ -1,0 +1,1 @@
+pagedkv_add_sources(cpu_features.cpp)
