@@ -29,6 +29,9 @@ block()
   get_target_property(host_sources pagedkv PAGEDKV_CUDA_HOST_SOURCES)
   get_target_property(kernel_sources pagedkv PAGEDKV_CUDA_KERNEL_SOURCES)
   add_library(pagedkv_emulated STATIC $<TARGET_OBJECTS:pagedkv_objects> ${host_sources})
+  set_target_properties(pagedkv_emulated PROPERTIES
+    UNITY_BUILD ${PAGEDKV_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${host_sources} PROPERTIES UNITY_GROUP backend_cuda)
   pagedkv_emulate_kernels(pagedkv_emulated ${kernel_sources})
 endblock()
 target_include_directories(pagedkv_emulated
@@ -82,13 +85,15 @@ pagedkv_add_cuda_test(kernels $<TARGET_OBJECTS:kernel_suite> FILTER -${same_twic
 
 # A GPU has no spill, and CUDA does not survive a fork.
 set(not_on_gpu *Spill*:Save.Killed*:Tiers.LeaveAForkedChild*)
-# These try the books or the record's reader many thousand times over.
+# These repeat the page bookkeeping or the reading of a record many thousand times.
 set(too_long Of/TightPool.Twenty*:Of/TightPool.*/1:Of/TightPool.*/2:Load.Survives*:Load.Notices*)
 pagedkv_add_cuda_test(cache $<TARGET_OBJECTS:cache_suite> $<TARGET_OBJECTS:record_suite>
   FILTER -${not_on_gpu} EMULATED_FILTER -${not_on_gpu}:${too_long}:Tiers.GiveOnlyRight*)
 
 pagedkv_add_cuda_test(backend records_test.cpp streams_test.cpp tensor_cores_test.cpp)
-target_sources(backend_emulated PRIVATE runtime_test.cpp)
+# The tests of views call `cuda::attend`, which a shared library does not export.
+target_sources(backend_emulated PRIVATE runtime_test.cpp views_test.cpp)
+target_include_directories(backend_emulated PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 add_subdirectory(ops)
 

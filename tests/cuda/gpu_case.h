@@ -23,7 +23,7 @@ class ExpectTensorCores {
  private:
   int64_t before_ = emulator::tensor_products();
 #else
-  ~ExpectTensorCores() {}  // Or its instances would be unused variables.
+  ~ExpectTensorCores() {}  // Without this, its instances would be unused variables.
 #endif
 };
 

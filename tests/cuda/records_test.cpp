@@ -22,7 +22,7 @@ TEST(Records, GoToTheCpuAndBackUnchanged) {
     options.page_size = 7;
     Cache cpu(options);
     const Sequence visitor = cpu.load(scratch / "from-gpu");
-    // The CPU must mean by those bytes what the GPU does.
+    // The CPU must decode those bytes to the same values as the GPU.
     for (int64_t layer = 0; layer < std::ssize(options.layers); ++layer) {
       const Layer& spec = options.layers[layer];
       std::vector<float> keys(spec.kv_heads * spec.head_dim);

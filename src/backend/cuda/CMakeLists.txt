@@ -1,23 +1,24 @@
 set(host_sources
-  cuda_backend.cpp
-  gpu.cpp
+  attention/attend.cpp
+  attention/schedule.cpp
+  attention/tiling.cpp
+  cache/cuda_backend.cpp
+  cache/gpu_cache.cpp
+  cache/runner.cpp
   layout.cpp
-  runner.cpp
-  schedule.cpp
-  tiling.cpp
-  timeline.cpp
   ops/fault.cpp
   ops/operators.cpp
   ops/tiling.cpp
-  runtime.cpp
-  uploads.cpp
+  runtime/api.cpp
+  runtime/timeline.cpp
+  runtime/uploads.cpp
 )
 set(kernel_sources
-  pages.cu
-  plain_attention.cu
-  tensor_attention_bfloat16.cu
-  tensor_attention_codes.cu
-  tensor_attention_float16.cu
+  attention/plain.cu
+  attention/tensor_cores_bfloat16.cu
+  attention/tensor_cores_codes.cu
+  attention/tensor_cores_float16.cu
+  cache/pages.cu
   ops/merge.cu
   ops/move.cu
 )
@@ -29,7 +30,10 @@ set_target_properties(pagedkv PROPERTIES
 
 if(PAGEDKV_HAS_CUDA)
   add_library(pagedkv_cuda OBJECT ${host_sources} ${kernel_sources})
-  set_target_properties(pagedkv_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  set_target_properties(pagedkv_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
+                                                UNITY_BUILD_MODE GROUP)
+  # The kernels stay apart, so that they compile in parallel.
+  set_source_files_properties(${host_sources} PROPERTIES UNITY_GROUP backend_cuda)
   target_compile_options(pagedkv_cuda PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xptxas=--warn-on-spills>)
   target_include_directories(pagedkv_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,4 +1,4 @@
-// The door to the CUDA back end. It needs no CUDA header, and a build without nvcc has it too.
+// The CUDA back end of a `Cache`. It needs no CUDA header, and a build without nvcc has it too.
 #pragma once
 
 #include <cstdint>

@@ -6,7 +6,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "backend/cuda/runtime.h"
+#include "backend/cuda/runtime/api.h"
 #include "base/check.h"
 
 namespace pagedkv::cuda {

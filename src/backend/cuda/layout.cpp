@@ -3,37 +3,27 @@
 #include "base/dtype.h"
 
 namespace pagedkv::cuda {
-namespace {
 
-PlaneLayout lay_out_plane(const Plane& plane, int64_t offset, int64_t page_size) {
-  PlaneLayout layout{.affines = offset,
-                     .code_bytes = static_cast<int32_t>(code_bytes(plane.format, plane.dim)),
-                     .dim = static_cast<int32_t>(plane.dim),
-                     .mix_block = static_cast<int32_t>(plane.mix_block),
-                     .scale = plane.scale,
-                     .format = plane.format};
-  layout.codes = offset + page_size * layout.affine_bytes();
-  return layout;
-}
+PlaneLayout::PlaneLayout(const PlaneView& view)
+    : data(view.data),
+      page_stride(view.page_stride),
+      head_stride(view.head_stride),
+      slot_stride(view.slot_stride),
+      affines(view.affines),
+      code_bytes(static_cast<int32_t>(pagedkv::code_bytes(view.format, view.dim))),
+      affine_bytes(static_cast<int32_t>(pagedkv::affine_bytes(view.format))),
+      dim(static_cast<int32_t>(view.dim)),
+      mix_block(static_cast<int32_t>(view.mix_block)),
+      scale(view.scale),
+      format(view.format) {}
 
-}  // namespace
-
-LayerLayout lay_out(const LayerSpec& layer, int64_t page_size, std::byte* memory,
-                    const double* turns) {
-  const Rotation& rotation = layer.rotation;
-  LayerLayout layout{
-      .heads = memory + layer.offset,
-      .head_bytes = layer.head_bytes,
-      .query_heads = static_cast<int32_t>(layer.query_heads),
-      .kv_heads = static_cast<int32_t>(layer.kv_heads),
-      .keys = lay_out_plane(layer.keys, 0, page_size),
-      .values =
-          lay_out_plane(layer.latent ? layer.keys : layer.values, layer.values_offset, page_size),
-      .rope = {turns, static_cast<int32_t>(rotation.frequencies.size()),
-               static_cast<int32_t>(rotation.first), rotation.interleaved, rotation.by_rank},
-      .latent = layer.latent};
-  layout.values.dim = static_cast<int32_t>(layer.values.dim);
-  return layout;
+LayerLayout::LayerLayout(const KvView& kv, const RopeLayout& rotation)
+    : keys(kv.keys),
+      values(kv.latent ? kv.keys : kv.values),
+      rope(rotation),
+      kv_heads(static_cast<int32_t>(kv.kv_heads)),
+      latent(kv.latent) {
+  values.dim = static_cast<int32_t>(kv.values.dim);
 }
 
 Rows::Rows(const TensorView& view)

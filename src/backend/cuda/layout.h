@@ -1,12 +1,11 @@
-// Layers, pages and the caller's tensors as kernels see them. Rows lie one after another, so a warp
-// reads each in whole 16-byte pieces.
+// Keys, values and the caller's tensors in the form that kernels take as parameters.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/kv_view.h"
 #include "base/format.h"
-#include "model/model.h"
 #include "pagedkv/tensor.h"
 
 namespace pagedkv::cuda {
@@ -14,28 +13,40 @@ namespace pagedkv::cuda {
 /// A warp keeps a key and a value as floats in shared memory, which bounds their size.
 inline constexpr int64_t kMaxDim = 1024;
 
-/// The `Affine` of each slot if the format has one, then the codes of each.
-struct PlaneLayout {
-  int64_t affines = 0;  // Bytes from the start of the head.
-  int64_t codes = 0;
-  int32_t code_bytes = 0;  // For each slot.
-  int32_t dim = 0;
-  int32_t mix_block = 1;
-  float scale = 1;
-  Format format = Format::kFloat32;
+/// What the tensor cores multiply. Codes of 8 or 4 bits are widened to float16, which is exact.
+enum class Operands : uint8_t { kFloat16, kBFloat16, kCodes };
 
-  [[nodiscard]] constexpr int32_t affine_bytes() const {
-    return is_integer(format) ? sizeof(Affine) : 0;
+/// A `PlaneView` whose rows are each in one piece. Sizes are looked up on the host and have 32
+/// bits, which saves the kernels registers.
+struct PlaneLayout {
+  explicit PlaneLayout(const PlaneView& view);
+
+  [[nodiscard]] constexpr int32_t row_bytes() const { return code_bytes + affine_bytes; }
+
+  [[nodiscard]] constexpr std::byte* codes(int64_t page, int64_t kv_head, int64_t slot) const {
+    return data + page * page_stride + kv_head * head_stride + slot * slot_stride;
   }
-  [[nodiscard]] constexpr int32_t row_bytes() const { return code_bytes + affine_bytes(); }
-  [[nodiscard]] constexpr int64_t codes_at(int64_t slot) const { return codes + slot * code_bytes; }
-  [[nodiscard]] constexpr int64_t affine_at(int64_t slot) const {
-    return affines + slot * int64_t{sizeof(Affine)};
+  /// Bytes from the `codes` of `slot` to its `Affine`.
+  [[nodiscard]] constexpr int64_t to_affine(int64_t slot) const {
+    return affines + slot * (int64_t{sizeof(Affine)} - slot_stride);
   }
+
+  std::byte* data;
+  int64_t page_stride;
+  int64_t head_stride;
+  int64_t slot_stride;
+  int64_t affines;
+  int32_t code_bytes;    // Of one row.
+  int32_t affine_bytes;  // 0 unless the format is an integer one.
+  int32_t dim;
+  int32_t mix_block;
+  float scale;
+  Format format;
 };
 
+/// A `Rotation` with its frequencies on the GPU. The default rotates nothing.
 struct RopeLayout {
-  const double* turns = nullptr;  // [pair]: whole turns for each position.
+  const double* turns = nullptr;  // [pair]: the frequency in turns, not radians, for each position.
   int32_t pairs = 0;
   int32_t first = 0;
   bool interleaved = false;
@@ -43,24 +54,16 @@ struct RopeLayout {
 };
 
 struct LayerLayout {
-  std::byte* heads = nullptr;  // The first head of the page at address 0.
-  int64_t head_bytes = 0;
-  int32_t query_heads = 0;
-  int32_t kv_heads = 0;
+  LayerLayout(const KvView& kv, const RopeLayout& rotation);
+
+  [[nodiscard]] constexpr int32_t planes() const { return latent ? 1 : 2; }
+
   PlaneLayout keys;
   PlaneLayout values;  // In a latent layer, `keys` with a smaller `dim`.
   RopeLayout rope;
-  bool latent = false;
-
-  [[nodiscard]] constexpr int32_t planes() const { return latent ? 1 : 2; }
-  [[nodiscard]] constexpr std::byte* head(int64_t page, int64_t kv_head) const {
-    return heads + page + kv_head * head_bytes;
-  }
+  int32_t kv_heads;
+  bool latent;
 };
-
-/// `turns` holds the layer's frequencies on the GPU.
-LayerLayout lay_out(const LayerSpec& layer, int64_t page_size, std::byte* memory,
-                    const double* turns);
 
 /// A caller's [tokens, heads, dim], or the leading part of that. Strides count bytes.
 struct Rows {

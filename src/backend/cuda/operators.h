@@ -1,5 +1,6 @@
-// The door to the operators' kernels. It needs no CUDA header, and a build without nvcc has it too.
-// A `call` is a literal, since a kernel may name it long after.
+// The operators on CUDA. This needs no CUDA header, and a build without nvcc has it too.
+// `call` names the operator in messages. It must be a string literal, because a kernel's fault is
+// reported after the operator has returned.
 #pragma once
 
 #include <span>
@@ -26,7 +27,8 @@ void* pinned_address(const TensorView& view, int device);
 void run_move(std::string_view call, std::span<MovePart> parts, const Route& route, int device,
               Stream stream);
 
-/// The same for checked runs of single rows of bytes, with host memory that is not pinned.
+/// Copies blocks to or from host memory that is not pinned, which no kernel can address. `move` has
+/// been checked, and each of its runs is one row of bytes.
 void run_transfer(std::string_view call, const Move& move, int device, Stream stream);
 
 /// `merge_states`, for checked arguments.

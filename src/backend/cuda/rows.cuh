@@ -4,13 +4,11 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
-#include <type_traits>
+#include <cstring>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/layout.h"
@@ -26,7 +24,15 @@ __device__ __forceinline__ T* shared_array(int offset_bytes = 0) {
   return reinterpret_cast<T*>(ptx::shared_memory() + offset_bytes);
 }
 
-/// Over each aligned group of `kLanes` lanes.
+template <class To, class From>
+__device__ __forceinline__ To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
+  return to;
+}
+
+/// Each lane gets the sum over its aligned group of `kLanes` lanes.
 template <int kLanes = kWarp>
 __device__ __forceinline__ float sum_of_lanes(float x) {
 #pragma unroll
@@ -34,7 +40,7 @@ __device__ __forceinline__ float sum_of_lanes(float x) {
   return x;
 }
 
-/// Ignores NaN.
+/// The same for the maximum, which ignores NaN.
 template <int kLanes = kWarp>
 __device__ __forceinline__ float max_of_lanes(float x) {
 #pragma unroll
@@ -93,7 +99,7 @@ __device__ __forceinline__ void rotate(const RopeLayout& rope, int64_t position,
   __syncwarp();
 }
 
-/// Also scales by 1 / sqrt(block), which makes the transform a rotation.
+/// Also scales by 1 / sqrt(`mix_block`), so that `mix` preserves dot products.
 __device__ __forceinline__ void apply_signs(const PlaneLayout& plane, float* row) {
   const float scale = 1 / sqrtf(static_cast<float>(plane.mix_block));
   for (int i = lane_id(); i < plane.dim; i += kWarp) row[i] *= flips_sign(i) ? -scale : scale;
@@ -123,125 +129,6 @@ __device__ __forceinline__ void unmix(const PlaneLayout& plane, float* row) {
   if (plane.mix_block == 1) return;
   butterflies(plane, row);
   apply_signs(plane, row);
-}
-
-template <Format kFormat>
-using FormatTag = std::integral_constant<Format, kFormat>;
-
-/// Hands `action` the format as a type, so that its loops hold no switch.
-template <class Action>
-__device__ __forceinline__ void with_format(Format format, const Action& action) {
-  switch (format) {
-    case Format::kFloat32:
-      return action(FormatTag<Format::kFloat32>());
-    case Format::kFloat16:
-      return action(FormatTag<Format::kFloat16>());
-    case Format::kBFloat16:
-      return action(FormatTag<Format::kBFloat16>());
-    case Format::kFloat8E4M3:
-      return action(FormatTag<Format::kFloat8E4M3>());
-    case Format::kFloat8E5M2:
-      return action(FormatTag<Format::kFloat8E5M2>());
-    case Format::kInt8:
-      return action(FormatTag<Format::kInt8>());
-    case Format::kInt4:
-      return action(FormatTag<Format::kInt4>());
-  }
-}
-
-constexpr DType float_type(Format format) {
-  if (format == Format::kFloat32) return DType::kFloat32;
-  return format == Format::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
-}
-
-constexpr int float_bytes(Format format) { return format == Format::kFloat32 ? 4 : 2; }
-
-constexpr __nv_fp8_interpretation_t float8_type(Format format) {
-  return format == Format::kFloat8E4M3 ? __NV_E4M3 : __NV_E5M2;
-}
-
-/// One stored row, whatever its format.
-struct StoredRow {
-  __device__ StoredRow(const PlaneLayout& plane, const std::byte* head, int64_t slot)
-      : codes(head + plane.codes_at(slot)),
-        affine(is_integer(plane.format)
-                   ? *reinterpret_cast<const Affine*>(head + plane.affine_at(slot))
-                   : Affine{plane.scale, 0}) {}
-
-  /// Still mixed.
-  template <Format kFormat>
-  __device__ __forceinline__ float element(FormatTag<kFormat> /*format*/, int i) const {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(codes);
-    if constexpr (kFormat == Format::kInt8) {
-      return fmaf(static_cast<int8_t>(bytes[i]), affine.scale, affine.zero);
-    } else if constexpr (kFormat == Format::kInt4) {
-      return fmaf(static_cast<float>(bytes[i / 2] >> (i % 2 * 4) & 15), affine.scale, affine.zero);
-    } else if constexpr (is_float8(kFormat)) {
-      return __half2float(__nv_cvt_fp8_to_halfraw(bytes[i], float8_type(kFormat))) * affine.scale;
-    } else {
-      return load_float(float_type(kFormat), codes + i * float_bytes(kFormat));
-    }
-  }
-
-  const std::byte* codes;
-  Affine affine;
-};
-
-__device__ __forceinline__ void decode(const PlaneLayout& plane, const std::byte* head,
-                                       int64_t slot, float* row) {
-  const StoredRow stored(plane, head, slot);
-  with_format(plane.format, [&](auto format) {
-    for (int i = lane_id(); i < plane.dim; i += kWarp) row[i] = stored.element(format, i);
-  });
-  __syncwarp();
-  unmix(plane, row);
-}
-
-__device__ __forceinline__ void encode_integers(const PlaneLayout& plane, const float* row,
-                                                std::byte* head, int64_t slot) {
-  float low = row[0];
-  float high = low;
-  float poison = 0;  // NaN if any element is not finite.
-  for (int i = lane_id(); i < plane.dim; i += kWarp) {
-    low = fminf(low, row[i]);
-    high = fmaxf(high, row[i]);
-    poison = fmaf(row[i], 0.0F, poison);
-  }
-  low = -max_of_lanes(-low) + sum_of_lanes(poison);
-  const float range = max_of_lanes(high) - low;
-  const bool int8 = plane.format == Format::kInt8;
-  const float top = int8 ? 255 : 15;
-  const float scale =
-      range <= std::numeric_limits<float>::max() ? range / top : __uint_as_float(0x7FC00000);
-  const auto code = [&](int i) {
-    return scale > 0 && i < plane.dim ? __float2int_rn(fminf((row[i] - low) / scale, top)) : 0;
-  };
-  auto* codes = reinterpret_cast<uint8_t*>(head + plane.codes_at(slot));
-  for (int i = lane_id(); i < plane.code_bytes; i += kWarp) {
-    codes[i] = static_cast<uint8_t>(int8 ? code(i) - 128 : code(2 * i) | code(2 * i + 1) << 4);
-  }
-  if (lane_id() == 0) {
-    const double zero = double{low} + (int8 ? 128 : 0) * double{scale};
-    *reinterpret_cast<Affine*>(head + plane.affine_at(slot)) = {scale, static_cast<float>(zero)};
-  }
-}
-
-/// `row` is spent.
-__device__ __forceinline__ void encode(const PlaneLayout& plane, float* row, std::byte* head,
-                                       int64_t slot) {
-  if (is_integer(plane.format)) {
-    mix(plane, row);
-    return encode_integers(plane, row, head, slot);
-  }
-  std::byte* codes = head + plane.codes_at(slot);
-  for (int i = lane_id(); i < plane.dim; i += kWarp) {
-    if (is_float8(plane.format)) {
-      codes[i] = std::byte{
-          __nv_cvt_float_to_fp8(row[i] / plane.scale, __NV_SATFINITE, float8_type(plane.format))};
-    } else {
-      store_float(float_type(plane.format), codes + i * float_bytes(plane.format), row[i]);
-    }
-  }
 }
 
 }  // namespace pagedkv::cuda

@@ -3,14 +3,14 @@
 #include <cstring>
 #include <limits>
 
-#include "cuda/ops/rig.h"
+#include "cuda/ops/fixture.h"
 
 namespace pagedkv::test {
 namespace {
 
 constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
 
-class Blocks : public Rig {
+class Blocks : public OperatorTest {
  protected:
   static void expect_pairs(Array& to, const Array& from, const Ints& pairs) {
     for (size_t i = 0; i < pairs.size(); i += 2) {
@@ -133,7 +133,7 @@ TEST_F(Blocks, BadPairsAreReported) {
   fault({0, 0}, "block_mapping[0] has source 0, which is another pair's destination", false);
 }
 
-class Gather : public Rig {
+class Gather : public OperatorTest {
  protected:
   static constexpr int64_t kBlocks = 6;
   static constexpr int64_t kBlockSize = 3;
@@ -228,7 +228,7 @@ TEST_F(Gather, BadLengthsWriteNothing) {
       ", after 3; cumulative");
 }
 
-class Merge : public Rig {
+class Merge : public OperatorTest {
  protected:
   static constexpr int64_t kTokens = 7;
   static constexpr int64_t kHeads = 3;

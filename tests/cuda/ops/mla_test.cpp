@@ -3,15 +3,15 @@
 #include <cmath>
 #include <cstring>
 
+#include "cuda/ops/fixture.h"
 #include "cuda/ops/float8.h"
-#include "cuda/ops/rig.h"
 
 namespace pagedkv::test {
 namespace {
 
 constexpr int64_t kSecondary = INT32_MIN;
 
-class Pools : public Rig {
+class Pools : public OperatorTest {
  protected:
   static constexpr int64_t kLora = 16;
   static constexpr int64_t kRope = 8;
@@ -203,7 +203,7 @@ TEST_F(Pools, RequestsMayShareABlockButNoSlot) {
   }
 }
 
-class Planes : public Rig {
+class Planes : public OperatorTest {
  protected:
   static constexpr int64_t kHeads = 3;
   static constexpr int64_t kDim = 16;

@@ -3,13 +3,13 @@
 #include <cstring>
 #include <memory>
 
-#include "cuda/ops/rig.h"
+#include "cuda/ops/fixture.h"
 #include "cuda/shim/emulator.h"
 
 namespace pagedkv::test {
 namespace {
 
-class Runtime : public Rig {
+class Runtime : public OperatorTest {
  protected:
   /// A swap of two blocks.
   void make() {

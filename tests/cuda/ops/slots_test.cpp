@@ -5,13 +5,13 @@
 #include <cstring>
 #include <limits>
 
+#include "cuda/ops/fixture.h"
 #include "cuda/ops/float8.h"
-#include "cuda/ops/rig.h"
 
 namespace pagedkv::test {
 namespace {
 
-class Slots : public Rig {
+class Slots : public OperatorTest {
  protected:
   struct Sizes {
     DType dtype = DType::kFloat16;
@@ -84,7 +84,7 @@ class Slots : public Rig {
 
   void expect_loaded() {
     place(Device());
-    if (float8_ != nullptr) load_({});  // Which NaN is the CPU's choice.
+    if (float8_ != nullptr) load_({});  // The CPU decides the bits of each NaN.
     for_each_element([&](int half, const Ints& token, const Ints& at) {
       Array& out = *tokens_[half];
       if (at.empty()) return out.expect_zero(token);

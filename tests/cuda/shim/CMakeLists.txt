@@ -5,7 +5,7 @@ add_library(pagedkv_cuda_shim STATIC
   api_devices.cpp
   api_memory.cpp
   api_streams.cpp
-  machine.cpp
+  runtime_state.cpp
   allocations.cpp
   streams.cpp
 )

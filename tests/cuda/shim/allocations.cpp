@@ -20,7 +20,7 @@ constexpr size_t kGarbageBytes = 4 << 20;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-/// Mapped over and over, it fills gigabytes at no cost until they are written.
+/// A file of garbage. Private mappings of it fill gigabytes, at no cost until they are written.
 int garbage_file() {
   static const int file = [] {
     const int made = memfd_create("garbage", MFD_CLOEXEC);

@@ -9,7 +9,7 @@
 #include "fault.h"
 #include "grid.h"
 #include "launch.h"
-#include "machine.h"
+#include "runtime_state.h"
 
 using namespace pagedkv::emulator;
 
@@ -26,8 +26,8 @@ struct Chip {
   int shared_per_block;
 };
 
-Chip chip_of(const Machine& machine) {
-  switch (machine.settings.gpu) {
+Chip chip_of(const RuntimeState& state) {
+  switch (state.settings.gpu) {
     case Gpu::kH100:
       return {9, 0, 132, 2048, 227 << 10};
     case Gpu::kA100:
@@ -70,21 +70,21 @@ bool exists(int device) { return device >= 0 && device < kDevices; }
 }  // namespace
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  return call([&](Machine&) {
+  return call([&](RuntimeState&) {
     *count = kDevices;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  return call([&](Machine&) {
+  return call([&](RuntimeState&) {
     *device = current_device();
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return call([&](Machine&) {
+  return call([&](RuntimeState&) {
     if (!exists(device)) return cudaErrorInvalidDevice;
     current_device() = device;
     return cudaSuccess;
@@ -92,35 +92,35 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     if (!exists(device)) return cudaErrorInvalidDevice;
-    *value = describe(chip_of(machine), attr);
+    *value = describe(chip_of(state), attr);
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return call([&](Machine& machine) {
-    machine.wait_for_device(current_device());
+  return call([&](RuntimeState& state) {
+    state.wait_for_device(current_device());
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaFuncSetAttribute(const void* func, cudaFuncAttribute attr, int value) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     if (attr == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
     if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize) {
       fault("that kernel attribute is not emulated");
     }
-    if (value < 0 || value > chip_of(machine).shared_per_block) return cudaErrorInvalidValue;
-    machine.shared_bytes_granted[{current_device(), func}] = value;
+    if (value < 0 || value > chip_of(state).shared_per_block) return cudaErrorInvalidValue;
+    state.shared_bytes_granted[{current_device(), func}] = value;
     return cudaSuccess;
   });
 }
 
 cudaError_t pagedkv::emulator::enqueue_kernel(const cudaLaunchConfig_t& config, const void* kernel,
                                               std::function<void()> thread) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     const dim3 grid = config.gridDim;
     const dim3 block = config.blockDim;
     if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1 || config.numAttrs != 0) {
@@ -133,12 +133,12 @@ cudaError_t pagedkv::emulator::enqueue_kernel(const cudaLaunchConfig_t& config, 
     const int device = current_device();
     const size_t shared_bytes = config.dynamicSmemBytes;
     const size_t granted =
-        machine.shared_bytes_granted.try_emplace({device, kernel}, kSharedWithoutAsking)
+        state.shared_bytes_granted.try_emplace({device, kernel}, kSharedWithoutAsking)
             .first->second;
     if (shared_bytes > granted) return cudaErrorInvalidValue;
-    if (machine.queue(config.stream)->device != device) return cudaErrorInvalidResourceHandle;
-    ++machine.counters.launches;
-    machine.enqueue(config.stream, [=, body = std::move(thread)] {
+    if (state.queue(config.stream)->device != device) return cudaErrorInvalidResourceHandle;
+    ++state.counters.launches;
+    state.enqueue(config.stream, [=, body = std::move(thread)] {
       memory().open_only(device);
       run_grid(grid.x, block.x, shared_bytes, body);
     });

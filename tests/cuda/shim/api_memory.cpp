@@ -6,32 +6,32 @@
 #include <vector>
 
 #include "allocations.h"
-#include "machine.h"
+#include "runtime_state.h"
 
 using namespace pagedkv::emulator;
 
 namespace {
 
 cudaError_t allocate(void** start, size_t bytes, bool pinned) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     *start = nullptr;
     if (bytes == 0) return cudaSuccess;
     *start = memory().allocate(bytes, current_device(), pinned);
     if (*start == nullptr) return cudaErrorMemoryAllocation;
-    ++machine.counters.allocations;
-    ++machine.counters.live;
+    ++state.counters.allocations;
+    ++state.counters.live;
     return cudaSuccess;
   });
 }
 
 cudaError_t give_back(void* start, bool pinned) {
-  const auto destroy = [&](Machine& machine) {
+  const auto destroy = [&](RuntimeState& state) {
     if (start == nullptr) return cudaSuccess;
     const Allocation* allocation = memory().find(start);
     if (allocation == nullptr) return cudaErrorInvalidValue;
-    machine.wait_for_device(allocation->device);
+    state.wait_for_device(allocation->device);
     if (!memory().free(start, pinned)) return cudaErrorInvalidValue;
-    --machine.counters.live;
+    --state.counters.live;
     return cudaSuccess;
   };
   return call(destroy, Effect::kDestroys);
@@ -56,24 +56,24 @@ bool agrees(cudaMemcpyKind kind, Space to, Space from) {
 
 cudaError_t copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream,
                  bool synchronous) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     if (bytes == 0) return cudaSuccess;
     const Space target = space_of(to, bytes);
     const Space source = space_of(from, bytes);
     if (!agrees(kind, target, source)) return cudaErrorInvalidValue;
-    if (target == Space::kDevice && source != Space::kDevice) ++machine.counters.uploads;
+    if (target == Space::kDevice && source != Space::kDevice) ++state.counters.uploads;
 
     if (source == Space::kPageable && target == Space::kDevice) {
       // The call returns once the bytes are staged, which may be before they arrive.
-      machine.wait_for(synchronous ? machine.enqueue(stream) : Mark{});
+      state.wait_for(synchronous ? state.enqueue(stream) : StreamPosition{});
       const auto* first = static_cast<const std::byte*>(from);
-      machine.enqueue(stream, [to, staged = std::vector(first, first + bytes)] {
+      state.enqueue(stream, [to, staged = std::vector(first, first + bytes)] {
         memory().open(to);
         std::memcpy(to, staged.data(), staged.size());
       });
       return cudaSuccess;
     }
-    const Mark done = machine.enqueue(stream, [=] {
+    const StreamPosition done = state.enqueue(stream, [=] {
       memory().open(to);
       memory().open(from);
       std::memcpy(to, from, bytes);
@@ -81,9 +81,9 @@ cudaError_t copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, 
     const bool within_host = target != Space::kDevice && source != Space::kDevice;
     const bool within_device = target == Space::kDevice && source == Space::kDevice;
     if (within_host || (synchronous && !within_device)) {
-      machine.wait_for(done);
+      state.wait_for(done);
     } else if (target == Space::kPageable) {
-      machine.wait_for({});  // It may wait, and need not.
+      state.wait_for({});  // CUDA may wait here, so it counts, but no work is forced to run.
     }
     return cudaSuccess;
   });
@@ -104,7 +104,7 @@ cudaError_t cudaFree(void* devPtr) { return give_back(devPtr, false); }
 cudaError_t cudaFreeHost(void* ptr) { return give_back(ptr, true); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  return call([&](Machine&) {
+  return call([&](RuntimeState&) {
     *free = memory().free_bytes(current_device());
     *total = Memory::kBytesPerDevice;
     return cudaSuccess;
@@ -112,7 +112,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
-  return call([&](Machine&) {
+  return call([&](RuntimeState&) {
     *attributes = {};
     attributes->device = cudaInvalidDeviceId;
     const Allocation* allocation = memory().find(ptr);
@@ -136,12 +136,12 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
-  return call([&](Machine& machine) {
+  return call([&](RuntimeState& state) {
     if (count == 0) return cudaSuccess;
     if (!agrees(cudaMemcpyHostToDevice, space_of(devPtr, count), Space::kPageable)) {
       return cudaErrorInvalidValue;
     }
-    machine.enqueue(stream, [=] {
+    state.enqueue(stream, [=] {
       memory().open(devPtr);
       std::memset(devPtr, value, count);
     });

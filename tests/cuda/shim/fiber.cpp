@@ -51,7 +51,7 @@ Fiber::Fiber(void (*entry)())
   std::byte* stack = static_cast<std::byte*>(mapping) + kGuardBytes;
   stack_ = stack;
 
-  // Or the frames of all lanes would compete for the same sets of the CPU's cache.
+  // Otherwise the frames of all lanes would compete for the same sets of the CPU's cache.
   static size_t made = 0;
   const size_t stagger = made++ % 64 * 320;
   auto** top = reinterpret_cast<void**>(stack + kStackBytes - stagger);

@@ -22,20 +22,21 @@ dim3 gridDim;
 namespace {
 
 constexpr int kMaxWarps = kMaxThreads / kLanes;
-// ThreadSanitizer sees races only between blocks of different crews. Three, since blocks that
-// overlap by mistake tend to lie a power of two apart.
-constexpr unsigned kCrews = 3;
+// ThreadSanitizer sees a race between two blocks only if they run on different fibers. Blocks that
+// overlap by mistake tend to lie a power of two apart, so the number of contexts is not one.
+constexpr unsigned kBlockContexts = 3;
 
-/// A meeting point for ThreadSanitizer. Rounds alternate, or a thread that is already at the next
-/// would pass its later accesses to one that has yet to leave this.
-using Tokens = std::array<int64_t, 2>;
+/// Addresses at which ThreadSanitizer is told of a barrier. Rounds alternate between the two.
+/// Otherwise a thread that has reached the next round would order its later accesses before those
+/// of a thread that has yet to leave this one.
+using SyncAddresses = std::array<int64_t, 2>;
 
-/// The fibers of a block, which later blocks use again.
-struct Crew {
+/// The fibers and the shared memory of a block. Later blocks use them again.
+struct BlockContext {
   std::array<Fiber*, kMaxThreads> fibers{};
-  Tokens finished{};
-  Tokens barrier{};
-  std::array<Tokens, kMaxWarps> warp_barriers{};
+  SyncAddresses finished{};
+  SyncAddresses barrier{};
+  std::array<SyncAddresses, kMaxWarps> warp_barriers{};
   std::byte* shared = nullptr;
 };
 
@@ -60,36 +61,36 @@ struct Barrier {
 struct Block {
   const std::function<void()>* kernel = nullptr;
   Fiber* host = nullptr;
-  Crew* crew = nullptr;
-  unsigned round = 0;  // How many blocks of this grid the crew has run.
+  BlockContext* context = nullptr;
+  unsigned round = 0;  // How many blocks of this grid the context has run.
   size_t shared_bytes = 0;
   bool backwards = false;
   int alive = 0;
   int ready_count = 0;
-  std::array<uint16_t, kMaxThreads> ready{};  // A stack, so a warp that meets goes on at once.
+  std::array<uint16_t, kMaxThreads> ready{};  // A stack, so a woken warp runs next.
   std::array<Warp, kMaxWarps> warps{};
   Barrier barrier;
 };
 
-std::array<Crew, kCrews> crews;
+std::array<BlockContext, kBlockContexts> contexts;
 Block block;
-int64_t launch_token;
+int64_t launch_address;
 
 void wake(unsigned thread) { block.ready[block.ready_count++] = thread; }
 
-/// The thread that is `turn`th to be woken, and so that many from last to run.
+/// The thread to wake in this `turn`. `ready` is a stack, so the first one woken runs last.
 unsigned in_order(unsigned turn) { return block.backwards ? turn : blockDim.x - 1 - turn; }
 
 void run_next(Fiber& running) {
   Fiber* next = block.host;
   if (block.ready_count > 0) {
     threadIdx.x = block.ready[--block.ready_count];
-    next = block.crew->fibers[threadIdx.x];
+    next = block.context->fibers[threadIdx.x];
   }
   if (next != &running) running.switch_to(*next);
 }
 
-void suspend() { run_next(*block.crew->fibers[threadIdx.x]); }
+void suspend() { run_next(*block.context->fibers[threadIdx.x]); }
 
 void open_barrier_if_full() {
   Barrier& barrier = block.barrier;
@@ -139,10 +140,10 @@ void exit_thread() {
 
 void thread_main() {
   for (;;) {
-    acquire(&launch_token);
-    acquire(&block.crew->finished[(block.round + 1) % 2]);
+    acquire(&launch_address);
+    acquire(&block.context->finished[(block.round + 1) % 2]);
     (*block.kernel)();
-    release(&block.crew->finished[block.round % 2]);
+    release(&block.context->finished[block.round % 2]);
     exit_thread();
     suspend();
   }
@@ -150,7 +151,7 @@ void thread_main() {
 
 void run_block() {
   if (finds_races()) AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
-  std::memset(block.crew->shared, kGarbage, block.shared_bytes);
+  std::memset(block.context->shared, kGarbage, block.shared_bytes);
   if (finds_races()) AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
   block.alive = static_cast<int>(blockDim.x);
   for (unsigned turn = 0; turn < blockDim.x; ++turn) {
@@ -168,13 +169,14 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& kernel) {
   constexpr std::align_val_t kAlignment{128};
   constexpr size_t kMarginBytes = 4096;
-  const std::span used = std::span(crews).first(finds_races() ? std::min(kCrews, blocks) : 1);
-  for (Crew& crew : used) {
-    for (Fiber*& fiber : std::span(crew.fibers).first(threads)) {
+  const std::span used =
+      std::span(contexts).first(finds_races() ? std::min(kBlockContexts, blocks) : 1);
+  for (BlockContext& context : used) {
+    for (Fiber*& fiber : std::span(context.fibers).first(threads)) {
       if (fiber == nullptr) fiber = new Fiber(&thread_main);
     }
-    crew.shared = static_cast<std::byte*>(operator new(shared_bytes + kMarginBytes, kAlignment));
-    fence_off({crew.shared + shared_bytes, kMarginBytes});
+    context.shared = static_cast<std::byte*>(operator new(shared_bytes + kMarginBytes, kAlignment));
+    fence_off({context.shared + shared_bytes, kMarginBytes});
   }
 
   Fiber host;
@@ -185,22 +187,22 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
   blockDim = dim3(threads);
   static unsigned grids = 0;
   const bool last_first = grids++ % 2 == 1;
-  release(&launch_token);
+  release(&launch_address);
   for (unsigned turn = 0; turn < blocks; ++turn) {
     blockIdx.x = last_first ? blocks - 1 - turn : turn;
-    block.crew = &used[turn % used.size()];
+    block.context = &used[turn % used.size()];
     block.round = turn / used.size();
     block.backwards = (turn + grids / 2) % 2 == 1;
     run_block();
   }
   block.host = nullptr;
 
-  for (Crew& crew : used) {
-    for (int64_t& token : crew.finished) acquire(&token);
-    if (!lift_fence({crew.shared + shared_bytes, kMarginBytes})) {
+  for (BlockContext& context : used) {
+    for (int64_t& address : context.finished) acquire(&address);
+    if (!lift_fence({context.shared + shared_bytes, kMarginBytes})) {
       fault("a kernel wrote past the end of its shared memory");
     }
-    operator delete(crew.shared, kAlignment);
+    operator delete(context.shared, kAlignment);
   }
 }
 
@@ -209,7 +211,7 @@ void thread_fault(const char* what) {
   fault(what);
 }
 
-std::span<std::byte> block_shared_memory() { return {block.crew->shared, block.shared_bytes}; }
+std::span<std::byte> block_shared_memory() { return {block.context->shared, block.shared_bytes}; }
 
 int block_barrier(int line, bool vote) {
   Barrier& barrier = block.barrier;
@@ -217,11 +219,11 @@ int block_barrier(int line, bool vote) {
   if (barrier.line != line) thread_fault("the threads of a block are at different barriers");
   barrier.votes += vote ? 1 : 0;
   barrier.waiting[threadIdx.x] = true;
-  void* token = &block.crew->barrier[barrier.passed % 2];
-  release(token);
+  void* address = &block.context->barrier[barrier.passed % 2];
+  release(address);
   open_barrier_if_full();
   suspend();
-  acquire(token);
+  acquire(address);
   return barrier.result;
 }
 
@@ -235,13 +237,13 @@ void warp_barrier(uint32_t mask) {
     }
     ++block.warps[threadIdx.x / kLanes].barriers;
   };
-  Tokens& tokens = block.crew->warp_barriers[threadIdx.x / kLanes];
+  SyncAddresses& addresses = block.context->warp_barriers[threadIdx.x / kLanes];
   const unsigned round = block.warps[threadIdx.x / kLanes].barriers % 2;
   unsigned rounds = 1U << round;
-  release(&tokens[round]);
+  release(&addresses[round]);
   meet(mask, share_rounds, &rounds);
-  if ((rounds & 1) != 0) acquire(&tokens[0]);
-  if ((rounds & 2) != 0) acquire(&tokens[1]);
+  if ((rounds & 1) != 0) acquire(&addresses[0]);
+  if ((rounds & 2) != 0) acquire(&addresses[1]);
 }
 
 void meet(uint32_t mask, void (*instruction)(const Operands&), void* operand) {

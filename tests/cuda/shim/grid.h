@@ -1,5 +1,5 @@
 // Runs a kernel: one block at a time, each of its threads on a fiber. A warp goes as far as it can
-// before another starts, so a missing barrier shows, and the order turns round from block to block.
+// before another starts, so a missing barrier shows, and the order reverses from block to block.
 #pragma once
 
 #include <vector_types.h>

@@ -8,19 +8,19 @@
 namespace pagedkv::emulator {
 namespace {
 
-Mark end_of(const std::shared_ptr<Queue>& queue) {
+StreamPosition end_of(const std::shared_ptr<Queue>& queue) {
   return {queue, queue->finished + std::ssize(queue->tasks)};
 }
 
 }  // namespace
 
-bool Mark::is_reached() const { return queue == nullptr || queue->finished >= count; }
+bool StreamPosition::is_reached() const { return queue == nullptr || queue->finished >= count; }
 
-void Mark::reach() const {
+void StreamPosition::reach() const {
   while (!is_reached()) {
     const Queue::Task task = std::move(queue->tasks.front());
     queue->tasks.pop_front();
-    for (const Mark& earlier : task.after) earlier.reach();
+    for (const StreamPosition& earlier : task.after) earlier.reach();
     if (task.run) task.run();
     ++queue->finished;
   }
@@ -38,7 +38,8 @@ std::shared_ptr<Queue> Streams::create(bool blocking) {
   return queues_.emplace_back(std::move(queue));
 }
 
-Mark Streams::enqueue(const std::shared_ptr<Queue>& queue, std::function<void()> run, Mark after) {
+StreamPosition Streams::enqueue(const std::shared_ptr<Queue>& queue, std::function<void()> run,
+                                StreamPosition after) {
   if (queue->capturing) fault("graphs are not emulated");
   Queue::Task task{.after = {std::move(after)}, .run = std::move(run)};
   for (const std::shared_ptr<Queue>& other : queues_) {

@@ -13,7 +13,7 @@ namespace pagedkv::emulator {
 struct Queue;
 
 /// The first `count` tasks that `queue` was ever given.
-struct Mark {
+struct StreamPosition {
   std::shared_ptr<Queue> queue;
   int64_t count = 0;
 
@@ -23,7 +23,7 @@ struct Mark {
 
 struct Queue {
   struct Task {
-    std::vector<Mark> after;
+    std::vector<StreamPosition> after;
     std::function<void()> run;
   };
 
@@ -43,7 +43,8 @@ class Streams {
   std::shared_ptr<Queue> create(bool blocking);
 
   /// Returns the mark just behind the task. `run` may be empty.
-  Mark enqueue(const std::shared_ptr<Queue>& queue, std::function<void()> run, Mark after = {});
+  StreamPosition enqueue(const std::shared_ptr<Queue>& queue, std::function<void()> run,
+                         StreamPosition after = {});
 
   void finish();
 

@@ -36,7 +36,8 @@ struct Fault {
   int64_t column = 0;
 };
 
-/// Lies in pinned memory. The thread that takes it from empty fills it; the host empties it.
+/// Holds the first fault, in pinned memory. The GPU thread that changes `state` from `kEmpty` to
+/// `kTaken` writes the rest and sets `kFull`. The host reads it and sets `kEmpty` again.
 struct FaultRecord {
   static constexpr unsigned kEmpty = 0;
   static constexpr unsigned kTaken = 1;

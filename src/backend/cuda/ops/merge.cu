@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kOperatorThreads, 4)
   const int thread = static_cast<int>(threadIdx.x) % params.row_threads;
   const Row row{index / params.heads, index % params.heads};
   const float lse = index < params.rows ? merge_row<kLanes>(params, row, thread) : 0;
-  __syncthreads();  // The result may be one of the parts.
+  __syncthreads();  // The result may overwrite a part that other threads still read.
   if (index < params.rows && thread == 0) *reinterpret_cast<float*>(row.lse(params.result)) = lse;
 }
 

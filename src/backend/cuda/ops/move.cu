@@ -16,7 +16,8 @@ namespace {
 
 constexpr int64_t kNowhere = INT64_MIN;
 
-/// Where a row starts on each side. From nowhere come zeros; a row that goes nowhere is skipped.
+/// Where a row starts on each side. If `from` is `kNowhere` the row is filled with zeros, and if
+/// `to` is, it is skipped.
 struct alignas(16) RowOffsets {
   int64_t from;
   int64_t to;
@@ -47,7 +48,7 @@ struct Column {
   int step;
   int end;
 
-  /// Loads several units before it stores one, to keep enough bytes on their way.
+  /// Loads several units before it stores one, so that enough loads are in flight.
   template <class In, class Convert>
   __device__ __forceinline__ void move(const Convert& convert) const {
     constexpr int kAhead = sizeof(In) > 16 ? 2 : 4;
@@ -135,13 +136,13 @@ __device__ __forceinline__ void move_tile(const MoveParams& params, const TiledP
   const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, params.rows - first_row));
   if (thread < rows) {
     const Reporter report{first_column == 0 ? params.record : nullptr, params.call};
-    const Way way = with_route(params.route, [&](const auto& route) {
+    const RowEnds ends = with_route(params.route, [&](const auto& route) {
       return find(route, first_row + thread, shared.group_rows, report);
     });
     RowOffsets offsets{kNowhere, kNowhere};
-    if (way.taken) offsets.to = way.to.block * part.to.block + way.to.row * part.to.row;
-    if (way.taken && way.from.block != kZeroBlock) {
-      offsets.from = way.from.block * part.from.block + way.from.row * part.from.row;
+    if (ends.moves) offsets.to = ends.to.block * part.to.block + ends.to.row * part.to.row;
+    if (ends.moves && ends.from.block != kZeroBlock) {
+      offsets.from = ends.from.block * part.from.block + ends.from.row * part.from.row;
     }
     shared.rows[thread] = offsets;
   }
@@ -198,11 +199,12 @@ __global__ void __launch_bounds__(kOperatorThreads, kConverts ? 3 : 4)
 
 }  // namespace
 
-void launch_move(const MoveParams& params, int64_t movers, Stream stream) {
+void launch_move(const MoveParams& params, int64_t tile_blocks, Stream stream) {
   const size_t bytes =
       params.searches > 0 ? sizeof(Shared) : offsetof(Shared, rows) + sizeof(Shared::rows);
   launch(params.parts[0].scaling != Scaling::kNone ? move_rows<true> : move_rows<false>,
-         {params.searches + movers, kOperatorThreads, static_cast<int>(bytes)}, stream, params);
+         {params.searches + tile_blocks, kOperatorThreads, static_cast<int>(bytes)}, stream,
+         params);
 }
 
 }  // namespace pagedkv::cuda

@@ -12,8 +12,8 @@
 
 #include "backend/cuda/ops/params.h"
 #include "backend/cuda/ops/tiling.h"
-#include "backend/cuda/runtime.h"
-#include "backend/cuda/uploads.h"
+#include "backend/cuda/runtime/api.h"
+#include "backend/cuda/runtime/uploads.h"
 #include "base/check.h"
 #include "base/views.h"
 
@@ -25,20 +25,20 @@ constexpr int64_t kLeastBlocksPerProcessor = 8;
 constexpr int64_t kMostBlocksPerProcessor = 32;
 
 /// What the operators keep for one GPU.
-struct Gpu {
+struct OperatorState {
   int64_t processors = 0;
   PinnedMemory memory;
   FaultRecord* record = nullptr;
   UploadPool uploads;
 };
 
-struct Gpus {
+struct OperatorStates {
   std::mutex mutex;
-  std::map<int, Gpu> by_index;
+  std::map<int, OperatorState> by_index;
 };
 
-Gpus& gpus() {
-  static auto* const all = new Gpus;  // Never destroyed, since CUDA may shut down first.
+OperatorStates& operator_states() {
+  static auto* const all = new OperatorStates;  // Never destroyed, since CUDA may shut down first.
   return *all;
 }
 
@@ -50,9 +50,9 @@ void check_not_captured(std::string_view call, Stream stream, std::string_view r
 }
 
 /// `device` is the current one.
-Gpu& gpu_for(std::string_view call, int device, Stream stream) {
-  const std::scoped_lock lock(gpus().mutex);
-  Gpu& gpu = gpus().by_index[device];
+OperatorState& state_for(std::string_view call, int device, Stream stream) {
+  const std::scoped_lock lock(operator_states().mutex);
+  OperatorState& gpu = operator_states().by_index[device];
   if (gpu.record == nullptr) {
     check_not_captured(call, stream, "call the operator once before capturing it");
     gpu.processors = attribute(cudaDevAttrMultiProcessorCount, device);
@@ -63,9 +63,9 @@ Gpu& gpu_for(std::string_view call, int device, Stream stream) {
 }
 
 void report_fault(int device) {
-  const std::scoped_lock lock(gpus().mutex);
-  const auto found = gpus().by_index.find(device);
-  if (found == gpus().by_index.end() || found->second.record == nullptr) return;
+  const std::scoped_lock lock(operator_states().mutex);
+  const auto found = operator_states().by_index.find(device);
+  if (found == operator_states().by_index.end() || found->second.record == nullptr) return;
   FaultRecord& record = *found->second.record;
   const std::atomic_ref state(record.state);
   if (state.load(std::memory_order_acquire) != FaultRecord::kFull) return;
@@ -75,32 +75,32 @@ void report_fault(int device) {
 }
 
 /// What the host needs to know of a route.
-struct Outline {
+struct RouteSummary {
   std::array<IndexList*, 3> lists{};
   int64_t rows = 0;
-  int64_t written_slots = 0;  ///< If the indexes could name one twice.
+  int64_t written_slots = 0;  ///< The slots to search for repeats; 0 if none can occur.
 };
 
 int64_t moved_rows(const Requests& requests) {
   return requests.moves_new ? requests.new_rows : requests.cached_rows;
 }
 
-Outline outline(SlotRoute& route) {
+RouteSummary summarise(SlotRoute& route) {
   return {
       {&route.slots}, route.slots.shape[0], route.storing ? route.blocks * route.block_size : 0};
 }
-Outline outline(PairRoute& route) {
+RouteSummary summarise(PairRoute& route) {
   return {{&route.pairs}, route.pairs.shape[0], route.destination_blocks};
 }
-Outline outline(TableRoute& route) {
+RouteSummary summarise(TableRoute& route) {
   return {{&route.tables, &route.lengths, &route.offsets}, route.rows};
 }
-Outline outline(PoolRoute& route) {
+RouteSummary summarise(PoolRoute& route) {
   return {{&route.requests.cached, &route.requests.all, &route.table},
           moved_rows(route.requests),
           route.requests.moves_new ? route.blocks * route.block_size : 0};
 }
-Outline outline(PlaneRoute& route) {
+RouteSummary summarise(PlaneRoute& route) {
   return {{&route.requests.cached, &route.requests.all}, moved_rows(route.requests)};
 }
 
@@ -116,26 +116,26 @@ class HostLists {
       for (int64_t j = 0; j < columns; ++j) entries.push_back(list(i, j));
     }
     list = {.name = list.name, .shape = list.shape, .strides = {columns, 1}};
-    if (!entries.empty()) indexes_.emplace_back(&list, parcel_.add(entries));
+    if (!entries.empty()) indexes_.emplace_back(&list, arrays_.add(entries));
   }
 
   void add(MovePart& part) {
-    if (part.scales.size() > 1) scales_.emplace_back(&part.gpu_scales, parcel_.add(part.scales));
+    if (part.scales.size() > 1) scales_.emplace_back(&part.gpu_scales, arrays_.add(part.scales));
   }
 
-  void send(std::string_view call, Gpu& gpu, Stream stream) {
+  void send(std::string_view call, OperatorState& gpu, Stream stream) {
     if (indexes_.empty() && scales_.empty()) return;
     check_not_captured(call, stream, "pass indexes, lengths and scales as tensors on the GPU");
-    const Upload& upload = upload_.emplace(gpu.uploads, parcel_, stream);
+    const Upload& upload = upload_.emplace(gpu.uploads, arrays_, stream);
     for (const auto& [list, place] : indexes_) list->data = upload[place];
     for (const auto& [list, place] : scales_) *list = {.data = upload[place], .stride = 1};
   }
 
  private:
   std::list<std::vector<int64_t>> packed_;
-  std::vector<std::pair<IndexList*, Place<int64_t>>> indexes_;
-  std::vector<std::pair<ScaleList*, Place<float>>> scales_;
-  Parcel parcel_;
+  std::vector<std::pair<IndexList*, UploadOffset<int64_t>>> indexes_;
+  std::vector<std::pair<ScaleList*, UploadOffset<float>>> scales_;
+  UploadList arrays_;
   std::optional<Upload> upload_;
 };
 
@@ -151,7 +151,7 @@ void synchronize_operators(int device, Stream stream) {
   check_usable(kCall, device);
   const DeviceScope scope(device);
   check_not_captured(kCall, stream, "wait outside the graph");
-  gpu_for(kCall, device, stream);
+  state_for(kCall, device, stream);
   check(cudaStreamSynchronize(stream), "run the operators");
   report_fault(device);
 }
@@ -179,9 +179,9 @@ void* pinned_address(const TensorView& view, int device) {
 void run_move(std::string_view call, std::span<MovePart> parts, const Route& route, int device,
               Stream stream) {
   const DeviceScope scope(device);
-  Gpu& gpu = gpu_for(call, device, stream);
+  OperatorState& gpu = state_for(call, device, stream);
   MoveParams params{.route = route, .call = call.data(), .record = gpu.record};
-  const Outline shape = std::visit([](auto& known) { return outline(known); }, params.route);
+  const RouteSummary shape = std::visit([](auto& known) { return summarise(known); }, params.route);
   const bool unchecked = std::ranges::any_of(
       shape.lists, [](const IndexList* list) { return list != nullptr && list->on_gpu; });
   if (shape.rows == 0 && !unchecked) return;
@@ -243,9 +243,10 @@ void run_merge(std::span<const TensorView> outs, std::span<const TensorView> lse
     std::ranges::copy(parts, params.parts.begin());
   } else {
     check_not_captured(kCall, stream, concat("merge ", params.parts.size(), " parts at most"));
-    Parcel parcel;
-    const auto place = parcel.add(parts);
-    params.uploaded = upload.emplace(gpu_for(kCall, device, stream).uploads, parcel, stream)[place];
+    UploadList arrays;
+    const auto place = arrays.add(parts);
+    params.uploaded =
+        upload.emplace(state_for(kCall, device, stream).uploads, arrays, stream)[place];
   }
   launch_merge(params, lanes, stream);
 }

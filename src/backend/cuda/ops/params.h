@@ -48,7 +48,8 @@ struct TiledPart {
   DType to_type{};
 };
 
-/// The grid's first `searches` blocks look for repeats; the others share the tiles.
+/// The grid's first `searches` blocks look for slots that are written twice. The others share
+/// the tiles.
 struct MoveParams {
   static constexpr int kMaxParts = 16;
 
@@ -63,7 +64,7 @@ struct MoveParams {
 };
 static_assert(sizeof(MoveParams) <= 4096, "the most that every driver passes to a kernel");
 
-void launch_move(const MoveParams& params, int64_t movers, Stream stream);
+void launch_move(const MoveParams& params, int64_t tile_blocks, Stream stream);
 
 template <class Byte>
 struct StateLayout {

@@ -1,7 +1,7 @@
 // Following a route on the GPU. For each kind of route:
-// - `check_lengths` is called by every thread of a CUDA block, and says whether this thread found
-//   its share of them in order. Nothing else is called unless all did.
-// - `find` gives the way of one row.
+// - `check_lengths` is called by every thread of a CUDA block, and returns whether this thread's
+//   share of the lengths is valid. Nothing else is called unless all of them are.
+// - `find` gives the source and the destination of one row.
 // - `claim_slots` is called by every thread of a block that searches for repeats.
 #pragma once
 
@@ -14,7 +14,7 @@
 
 namespace pagedkv::cuda {
 
-/// Many threads meet the same fault, so most of them are given no record.
+/// Reports a fault. Many threads find the same one, so most of them get a null `record`.
 struct Reporter {
   FaultRecord* record;
   const char* call;
@@ -32,18 +32,19 @@ struct Reporter {
   }
 };
 
-struct Way {
+struct RowEnds {
   RowPlace from;
   RowPlace to;
-  bool taken = false;
+  bool moves = false;
 };
 
-/// The slots from `first` on that this block searches, a bit for each.
+/// Finds slots that are written twice. A block has one bit for each of the `kSlotsPerSearch` slots
+/// from `first` on.
 struct Claims {
   unsigned* bits;
   int64_t first;
 
-  /// Says whether all `count` were free.
+  /// Marks `count` slots, and returns whether none of them was marked before.
   __device__ __forceinline__ bool take(int64_t slot, int64_t count = 1) const {
     const int64_t end = std::min(slot + count - first, int64_t{kSlotsPerSearch});
     unsigned before = 0;
@@ -60,7 +61,8 @@ struct Claims {
   }
 };
 
-/// Plain lengths are summed in this many groups, so that finding a row walks only one.
+/// Lengths that are not cumulative are summed in this many groups, so that finding a row has to
+/// walk only one group.
 inline constexpr int kLengthGroups = 32;
 
 template <class AnyRoute>
@@ -93,8 +95,8 @@ __device__ __forceinline__ int64_t sequence_of(int64_t row, int64_t count, const
 
 // Slots.
 
-__device__ __forceinline__ Way find(const SlotRoute& route, int64_t row,
-                                    const int64_t* /*group_rows*/, Reporter report) {
+__device__ __forceinline__ RowEnds find(const SlotRoute& route, int64_t row,
+                                        const int64_t* /*group_rows*/, Reporter report) {
   const int64_t slot = route.slots(row);
   const int64_t capacity = route.blocks * route.block_size;
   if (slot < 0) return {{kZeroBlock, 0}, {0, row}, !route.storing};
@@ -103,7 +105,7 @@ __device__ __forceinline__ Way find(const SlotRoute& route, int64_t row,
     return {};
   }
   const RowPlace place{slot / route.block_size, slot % route.block_size};
-  return route.storing ? Way{{0, row}, place, true} : Way{place, {0, row}, true};
+  return route.storing ? RowEnds{{0, row}, place, true} : RowEnds{place, {0, row}, true};
 }
 
 __device__ __forceinline__ void claim_slots(const SlotRoute& route, int64_t rows, Claims claims,
@@ -129,8 +131,8 @@ __device__ __forceinline__ void claim_slots(const SlotRoute& route, int64_t rows
 
 // Pairs.
 
-__device__ __forceinline__ Way find(const PairRoute& route, int64_t row,
-                                    const int64_t* /*group_rows*/, Reporter report) {
+__device__ __forceinline__ RowEnds find(const PairRoute& route, int64_t row,
+                                        const int64_t* /*group_rows*/, Reporter report) {
   const int64_t from = route.pairs(row, 0);
   const int64_t to = route.pairs(row, 1);
   if (!is_within(from, route.source_blocks)) {
@@ -182,7 +184,7 @@ __device__ __forceinline__ bool check_lengths(const TableRoute& route, int64_t* 
   }
   if (!route.cumulative && threadIdx.x < kLengthGroups) {
     const int64_t first = threadIdx.x * group_size(route);
-    int64_t sum = 0;  // Up to the rows that there are, so that it cannot overflow.
+    int64_t sum = 0;  // It stops at `route.rows`, so that it cannot overflow.
     for (int64_t i = first; i < std::min(first + group_size(route), count); ++i) {
       sum += std::min(std::max(route.lengths(i), int64_t{0}), route.rows - sum);
     }
@@ -191,8 +193,8 @@ __device__ __forceinline__ bool check_lengths(const TableRoute& route, int64_t* 
   return true;
 }
 
-__device__ __forceinline__ Way find(const TableRoute& route, int64_t row, const int64_t* group_rows,
-                                    Reporter /*report*/) {
+__device__ __forceinline__ RowEnds find(const TableRoute& route, int64_t row,
+                                        const int64_t* group_rows, Reporter /*report*/) {
   int64_t sequence = 0;
   int64_t position = row;
   if (route.cumulative) {
@@ -261,19 +263,19 @@ __device__ __forceinline__ int64_t first_position(const Requests& requests, int6
   return requests.moves_new ? requests.cached(i + 1) - requests.cached(i) : 0;
 }
 
-struct Token {
+struct RequestToken {
   int64_t request;
   int64_t position;
 };
 
-__device__ __forceinline__ Token token_of(const Requests& requests, int64_t row) {
+__device__ __forceinline__ RequestToken token_of(const Requests& requests, int64_t row) {
   const int64_t i =
       sequence_of(row, requests.count, [&](int64_t j) { return first_row(requests, j); });
   return {i, first_position(requests, i) + (row - first_row(requests, i))};
 }
 
-__device__ __forceinline__ Way find(const PlaneRoute& route, int64_t row,
-                                    const int64_t* /*group_rows*/, Reporter /*report*/) {
+__device__ __forceinline__ RowEnds find(const PlaneRoute& route, int64_t row,
+                                        const int64_t* /*group_rows*/, Reporter /*report*/) {
   const auto [request, position] = token_of(route.requests, row);
   return {{0, row},
           {request * route.blocks_apart + position / route.block_size, position % route.block_size},
@@ -281,7 +283,8 @@ __device__ __forceinline__ Way find(const PlaneRoute& route, int64_t row,
 }
 
 /// The block of this pool that holds `token`, or -1.
-__device__ __forceinline__ int64_t block_of(const PoolRoute& route, Token token, Reporter report) {
+__device__ __forceinline__ int64_t block_of(const PoolRoute& route, RequestToken token,
+                                            Reporter report) {
   const IndexList& table = route.table;
   const int64_t column = token.position / route.block_size;
   if (column >= table.shape[1]) {
@@ -300,12 +303,12 @@ __device__ __forceinline__ int64_t block_of(const PoolRoute& route, Token token,
   return -1;
 }
 
-__device__ __forceinline__ Way find(const PoolRoute& route, int64_t row,
-                                    const int64_t* /*group_rows*/, Reporter report) {
-  const Token token = token_of(route.requests, row);
+__device__ __forceinline__ RowEnds find(const PoolRoute& route, int64_t row,
+                                        const int64_t* /*group_rows*/, Reporter report) {
+  const RequestToken token = token_of(route.requests, row);
   const RowPlace place{block_of(route, token, report), token.position % route.block_size};
   if (place.block < 0) return {};
-  return route.requests.moves_new ? Way{{0, row}, place, true} : Way{place, {0, row}, true};
+  return route.requests.moves_new ? RowEnds{{0, row}, place, true} : RowEnds{place, {0, row}, true};
 }
 
 /// Claims a request's tokens a block at a time. Its first and last blocks are found from the
@@ -316,7 +319,7 @@ __device__ __forceinline__ void claim_slots(const PoolRoute& route, int64_t rows
   const int64_t size = route.block_size;
   const int64_t ends = 2 * requests.count;
   for (int64_t i = threadIdx.x; i < ends + (rows - 1) / size + 1; i += kOperatorThreads) {
-    Token token = i < ends ? Token{i / 2, 0} : token_of(requests, (i - ends) * size);
+    RequestToken token = i < ends ? RequestToken{i / 2, 0} : token_of(requests, (i - ends) * size);
     const int64_t count =
         first_row(requests, token.request + 1) - first_row(requests, token.request);
     if (count == 0) continue;

@@ -8,8 +8,8 @@
 
 namespace pagedkv::cuda {
 
-/// Sets the parts and tiles of `params`, whose rows are set, so that `blocks` have work if they
-/// can.
+/// Fills in the parts and tiles of `params`, given `params.rows`. Tiles are made small enough to
+/// keep `blocks` CUDA blocks busy, if there is that much work.
 void tile_parts(std::span<const MovePart> parts, int64_t blocks, MoveParams& params);
 
 /// Whether a merge can take `kConvertedLanes` channels of this [tokens, heads, dim] at once.

@@ -26,7 +26,7 @@ struct alignas(kSize* kLanes < 16 ? kSize * kLanes : 16) Unit {
     return (uint32_t{words[lane * kSize / 4]} >> (lane * kSize % 4 * 8)) &
            (0xFFFFFFFFU >> (32 - 8 * kSize));
   }
-  /// The lane must hold zero.
+  /// The lane must be zero beforehand.
   __device__ __forceinline__ void put(int lane, uint32_t bits) {
     words[lane * kSize / 4] |= static_cast<Word>(bits << (lane * kSize % 4 * 8));
   }
@@ -75,7 +75,7 @@ __device__ __forceinline__ void with_wide_float(DType dtype, const Body& body) {
   }
 }
 
-/// The FP8 code of the size of `value`: rounded to nearest even, saturated, and 0x7F for NaN.
+/// The FP8 code of the magnitude of `value`: rounded to nearest even, saturated, and 0x7F for NaN.
 __device__ __forceinline__ uint32_t unsigned_float8(float value, bool e4m3) {
   const uint32_t dropped = e4m3 ? 20 : 21;
   const uint32_t least_normal = (e4m3 ? 121U : 113U) << 23;

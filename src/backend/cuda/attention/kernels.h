@@ -1,0 +1,57 @@
+// Launches the attention kernels. Pointers are the GPU's.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "backend/cuda/attention/schedule.h"
+#include "backend/cuda/attention/tiling.h"
+#include "backend/cuda/layout.h"
+#include "backend/score.h"
+#include "plan/plan.h"
+
+namespace pagedkv::cuda {
+
+struct AttentionCall {
+  LayerLayout layer;
+  JobShape shape;
+  const Query* queries = nullptr;
+  const Span* spans = nullptr;
+  const Job* jobs = nullptr;
+  const JobToken* entries = nullptr;
+  const Merge* merges = nullptr;
+  Rows q;
+  Rows out;
+  Rows lse{};          // Its data is null if the caller wants none.
+  Rows sink_logits{};  // [query head]. Its data is null if there are none.
+  ScoreTransform score;
+  float score_factor = 1;  // `score.factor()`, worked out on the host.
+  /// [part][query head]: the weighted sum of values, the largest score and the sum of weights.
+  float* parts = nullptr;
+  /// [block]. The tensor cores hide a key by giving it weight 0, which fails if its value is
+  /// infinite or NaN. A block in which that may have happened writes no results and sets this flag,
+  /// and the plain kernel then does its work again.
+  int32_t* redo = nullptr;
+
+  [[nodiscard]] static constexpr int64_t part_floats(const LayerLayout& layer) {
+    return layer.values.dim + 2;
+  }
+  [[nodiscard]] constexpr float* part(int64_t index, int head) const {
+    return parts + (index * shape.query_heads() + head) * part_floats(layer);
+  }
+};
+
+/// Computes in float32, and takes any layer. Given `call.redo`, it runs only the flagged blocks.
+void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_rows,
+                            cudaStream_t stream);
+
+/// `call.q` must have 16 bits. Each kind of operands is compiled in a file of its own.
+template <Operands kOperands>
+void launch_tensor_attention(const AttentionCall& call, int padded_dim, bool wide, int64_t jobs,
+                             cudaStream_t stream);
+
+void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
+                       cudaStream_t stream);
+
+}  // namespace pagedkv::cuda

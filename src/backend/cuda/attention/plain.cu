@@ -1,0 +1,154 @@
+// Attention in float32 with a warp for each row, and the merge of partial results.
+#include <algorithm>
+
+#include "backend/cuda/attention/block.cuh"
+
+namespace pagedkv::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kMergeWarps = 8;
+constexpr int kPartsPerWarp = 4;
+
+struct PlainCall {
+  AttentionCall call;
+  int spread;  // How many CUDA blocks share the rows of one block of the schedule.
+};
+
+struct WeightedValue {
+  StoredRow value;
+  float weight;
+};
+
+constexpr int kValueListBytes = kWarps * kWarp * sizeof(WeightedValue);
+
+__device__ __forceinline__ float score(const AttentionCall& call, const float* query,
+                                       KeyPlace place) {
+  const PlaneLayout& keys = call.layer.keys;
+  const StoredRow key(keys, place.key, place.slot);
+  float dot = 0;
+  with_codec(keys.format, [&](auto codec) {
+    for (int i = 0; i < keys.dim; ++i)
+      dot = fmaf(query[i], codec.decode(key.codes, i, key.affine), dot);
+  });
+  float scaled = __fmul_rn(dot, call.score_factor);  // `RegisterScores::multiply` says why.
+  transform_scores(call, [&](const auto& action) { action(scaled); });
+  return scaled;
+}
+
+/// Each lane scores a key, then adds up some channels of the values. Hidden keys are never read.
+__device__ __forceinline__ void attend_row(const AttentionCall& call, const BlockRows& rows,
+                                           int row) {
+  const PlaneLayout& values = call.layer.values;
+  const int key_dim = call.layer.keys.dim;
+  WeightedValue* list = shared_array<WeightedValue>() + warp_id() * kWarp;
+  float* q = shared_array<float>(kValueListBytes) + warp_id() * (key_dim + values.dim);
+  float* sums = q + key_dim;
+  const JobToken entry = rows.entry(call, row);
+  for (int i = lane_id(); i < values.dim; i += kWarp) sums[i] = 0;
+  load_row(call.q, entry.token, rows.head(row), key_dim, q);
+  rotate_and_mix_query(call, rows.job, entry.token, q);
+
+  float maximum = kNoMaximum;
+  float total = 0;
+  KeyCursor cursor(rows.job);
+  for (int first = 0; first < rows.job.keys; first += kWarp) {
+    const KeyPlace place = cursor.find(call, rows, first + lane_id());
+    const bool seen = sees(call, call.queries[entry.token], place);
+    const unsigned lanes = __ballot_sync(kAllLanes, seen);
+    if (lanes == 0) continue;
+    const float mine = seen ? score(call, q, place) : kHiddenScore;
+    const float larger = fmaxf(maximum, max_of_lanes(mine));
+    const float decay = ptx::exp2(maximum - larger);
+    const float weight = ptx::exp2(mine - larger);
+    maximum = larger;
+    total = total * decay + weight;
+    if (seen) {
+      list[__popc(lanes & ((1U << lane_id()) - 1))] = {{values, place.value, place.slot}, weight};
+    }
+    __syncwarp();
+    with_codec(values.format, [&](auto codec) {
+      for (int i = lane_id(); i < values.dim; i += kWarp) {
+        float sum = 0;
+        for (int key = 0; key < __popc(lanes); ++key) {
+          const StoredRow& value = list[key].value;
+          sum = fmaf(list[key].weight, codec.decode(value.codes, i, value.affine), sum);
+        }
+        sums[i] = fmaf(sums[i], decay, sum);
+      }
+    });
+    __syncwarp();
+  }
+  finish_row(call, entry, rows.head(row), sums, maximum, sum_of_lanes(total));
+  __syncwarp();
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp)
+    plain_attention_kernel(const __grid_constant__ PlainCall plain) {
+  const AttentionCall& call = plain.call;
+  const unsigned block = blockIdx.x / plain.spread;
+  if (call.redo != nullptr && call.redo[block] == 0) return;
+  const BlockRows rows(call, block);
+  const int first = static_cast<int>(blockIdx.x % plain.spread) * kWarps + warp_id();
+  for (int row = first; row < rows.count(); row += plain.spread * kWarps) {
+    attend_row(call, rows, row);
+  }
+}
+
+/// One block merges one row. Its warps divide the parts, of which a long sequence has many. A token
+/// that no job holds has no parts, and gets its result here too.
+__global__ void __launch_bounds__(kMergeWarps* kWarp)
+    merge_parts_kernel(const __grid_constant__ AttentionCall call) {
+  const Merge merge = call.merges[blockIdx.x / call.shape.query_heads()];
+  const int head = static_cast<int>(blockIdx.x % call.shape.query_heads());
+  const int dim = call.layer.values.dim;
+  const int floats = static_cast<int>(AttentionCall::part_floats(call.layer));
+  const int warps = static_cast<int>(blockDim.x / kWarp);
+  float maximum = kNoMaximum;
+  for (int part = lane_id(); part < merge.part_count; part += kWarp) {
+    maximum = fmaxf(maximum, call.part(merge.first_part + part, head)[dim]);
+  }
+  maximum = max_of_lanes(maximum);
+  // The loop treats a part's maximum and total as two more channels. The first of them is ignored.
+  float* sums = shared_array<float>();
+  for (int i = lane_id(); i < floats; i += kWarp) {
+    float sum = 0;
+    for (int index = warp_id(); index < merge.part_count; index += warps) {
+      const float* part = call.part(merge.first_part + index, head);
+      sum = fmaf(ptx::exp2(part[dim] - maximum), part[i], sum);
+    }
+    sums[warp_id() * floats + i] = sum;
+  }
+  __syncthreads();
+  if (warp_id() > 0) return;
+  for (int i = lane_id(); i < floats; i += kWarp) {
+    for (int warp = 1; warp < warps; ++warp) sums[i] += sums[warp * floats + i];
+  }
+  __syncwarp();
+  finish_row(call, {merge.token}, head, sums, maximum, sums[dim + 1]);
+}
+
+}  // namespace
+
+void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_rows,
+                            cudaStream_t stream) {
+  // Few blocks are flagged to be done again, so a small grid wastes the least time.
+  const int spread = call.redo != nullptr ? 1 : static_cast<int>(ceil_div(most_rows, kWarps));
+  const int floats = kWarps * (call.layer.keys.dim + call.layer.values.dim);
+  launch(plain_attention_kernel,
+         {jobs * call.shape.blocks_per_job() * spread, kWarps * kWarp,
+          kValueListBytes + floats * static_cast<int>(sizeof(float))},
+         stream, {call, spread});
+}
+
+void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
+                       cudaStream_t stream) {
+  const int warps = std::clamp(most_parts / kPartsPerWarp, 1, kMergeWarps);
+  const int64_t floats = warps * AttentionCall::part_floats(call.layer);
+  launch(
+      merge_parts_kernel,
+      {merges * call.shape.query_heads(), warps * kWarp, static_cast<int>(floats * sizeof(float))},
+      stream, call);
+}
+
+}  // namespace pagedkv::cuda

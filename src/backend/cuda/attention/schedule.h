@@ -1,0 +1,73 @@
+// Cuts a plan into the work of CUDA blocks. The cuts follow from shapes alone, so the same state
+// and batch give the same bits.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace pagedkv::cuda {
+
+/// The rows of one tensor-core tile. A row is one query head of one token.
+inline constexpr int kNarrowRows = 16;
+
+/// A token of a job, and where its partial result goes.
+struct JobToken {
+  static constexpr int32_t kWhole = -1;  // The job sees all of the token's keys.
+
+  int32_t token = 0;
+  int32_t part = kWhole;
+};
+
+/// The attention of some tokens over a run of consecutive keys, all of which need the same rotation
+/// of a query. A job takes one CUDA block for each slice of the query heads of each KV head.
+struct Job {
+  int32_t first_entry = 0;
+  int32_t tokens = 0;
+  int32_t first_span = 0;
+  int32_t skipped = 0;  // The keys of that span that come before the run.
+  int32_t keys = 0;
+  int32_t unmasked_start = 0;  // Every token sees these keys of the run, so they need no mask.
+  int32_t unmasked_stop = 0;
+
+  [[nodiscard]] constexpr bool hides_keys() const { return unmasked_stop - unmasked_start < keys; }
+};
+
+/// The partial results of a token, which lie side by side. A token that no job holds has none.
+struct Merge {
+  int32_t token = 0;
+  int32_t first_part = 0;
+  int32_t part_count = 0;
+};
+
+/// What a schedule depends on, besides the plan.
+struct JobShape {
+  int32_t kv_heads = 0;
+  int32_t heads_per_kv = 0;
+  int32_t max_rows = 0;  // In a block.
+  bool by_rank = false;
+
+  auto operator<=>(const JobShape&) const = default;  // NOLINT(modernize-use-nullptr)
+
+  [[nodiscard]] constexpr int32_t query_heads() const { return kv_heads * heads_per_kv; }
+  [[nodiscard]] constexpr int32_t slices() const { return (heads_per_kv - 1) / max_rows + 1; }
+  [[nodiscard]] constexpr int32_t slice_heads() const { return (heads_per_kv - 1) / slices() + 1; }
+  [[nodiscard]] constexpr int32_t blocks_per_job() const { return kv_heads * slices(); }
+};
+
+struct Schedule {
+  Schedule(const AttentionPlan& plan, JobShape shape);
+
+  std::vector<Job> jobs;  // Those of more than `kNarrowRows` rows first; then the longest first.
+  std::vector<JobToken> entries;
+  std::vector<Merge> merges;
+  int64_t wide_jobs = 0;
+  int64_t part_count = 0;
+  int32_t most_rows = 0;   // In any block.
+  int32_t most_parts = 0;  // Of any token.
+  bool hides_keys = false;
+};
+
+}  // namespace pagedkv::cuda

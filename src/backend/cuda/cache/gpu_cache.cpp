@@ -1,0 +1,76 @@
+#include "backend/cuda/cache/gpu_cache.h"
+
+#include <algorithm>
+#include <numbers>
+#include <numeric>
+
+namespace pagedkv::cuda {
+namespace {
+
+std::vector<Stripe> list_stripes(const Model& model, std::byte* memory) {
+  std::vector<Stripe> stripes;
+  for (size_t i = 0; i < model.layers.size(); ++i) {
+    const LayerSpec& spec = model.layers[i];
+    if (spec.owner != i) continue;
+    const LayerLayout layer(view_in_pages(spec, model.page_size, memory), {});
+    for (int plane = 0; plane < layer.planes(); ++plane) {
+      const PlaneLayout& rows = plane == 0 ? layer.keys : layer.values;
+      const auto add = [&](int64_t offset, int32_t slot_bytes) {
+        stripes.push_back({offset, rows.head_stride, layer.kv_heads, slot_bytes, spec.group});
+      };
+      add(rows.data - memory, rows.code_bytes);
+      if (rows.affine_bytes > 0) add(rows.data - memory + rows.affines, rows.affine_bytes);
+    }
+  }
+  return stripes;
+}
+
+/// The size of a slab is a multiple of one of the page sizes, so their greatest common divisor
+/// divides every address.
+int64_t alignment_of_pages(const Model& model) {
+  int64_t alignment = model.snapshot_bytes;
+  for (const GroupSpec& group : model.groups) alignment = std::gcd(alignment, group.page_bytes);
+  return alignment;
+}
+
+}  // namespace
+
+GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
+    : model(described),
+      device(index),
+      memory(allocate_device(bytes)),
+      page_alignment(alignment_of_pages(described)),
+      transfers(make_stream()) {
+  std::vector<double> turns;
+  for (const LayerSpec& layer : model.layers) {
+    for (const double radians : layer.rotation.frequencies) {
+      turns.push_back(radians / (2 * std::numbers::pi));
+    }
+  }
+  std::vector<std::byte> initial(model.snapshot_bytes);
+  for (const StateSpec& state : model.states) {
+    std::ranges::copy(state.state.initial, initial.begin() + state.offset);
+  }
+  const std::vector<Stripe> stripes = list_stripes(model, memory.get());
+  UploadList arrays;
+  const auto turns_place = arrays.add(turns);
+  const auto initial_place = arrays.add(initial);
+  const auto stripes_place = arrays.add(stripes);
+  const Upload& upload = tables.emplace(uploads, arrays, transfers.get());
+  check(cudaStreamSynchronize(transfers.get()), "upload the model's tables");
+
+  pages = {memory.get(), upload[stripes_place], std::ssize(stripes)};
+  initial_states = upload[initial_place];
+  const double* next_turns = upload[turns_place];
+  for (const LayerSpec& layer : model.layers) {
+    const Rotation& rotation = layer.rotation;
+    const RopeLayout rope{next_turns, static_cast<int32_t>(rotation.frequencies.size()),
+                          static_cast<int32_t>(rotation.first), rotation.interleaved,
+                          rotation.by_rank};
+    views.push_back(view_in_pages(layer, model.page_size, memory.get()));
+    layers.emplace_back(views.back(), rope);
+    next_turns += rope.pairs;
+  }
+}
+
+}  // namespace pagedkv::cuda

@@ -1,0 +1,101 @@
+#include "backend/cuda/runtime/api.h"
+
+#include "base/check.h"
+
+namespace pagedkv::cuda {
+
+void check(cudaError_t status, std::string_view what) {
+  if (status == cudaSuccess) return;
+  clear_error(status);
+  fail<Error>("CUDA failed to ", what, ": ", cudaGetErrorString(status));
+}
+
+void clear_error(cudaError_t status) noexcept {
+  // Otherwise the application would find this error when it checks its own next launch.
+  if (status != cudaSuccess) static_cast<void>(cudaGetLastError());
+}
+
+void check_usable(std::string_view call, int device) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  clear_error(status);
+  if (status != cudaSuccess) {
+    fail(call, ": cuda:", device,
+         " cannot be used, since CUDA finds no GPU with a driver for CUDA ", CUDART_VERSION / 1000,
+         " (", cudaGetErrorString(status), R"(); use "cpu")");
+  }
+  require(device >= 0 && device < count, call, ": cuda:", device,
+          " cannot be used, since CUDA finds ", count, " GPUs, counted from 0");
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  require(major >= 8, call, ": cuda:", device, " has compute capability ", major,
+          "; the kernels need 8 (Ampere) or later");
+}
+
+void check_stream(std::string_view call, cudaStream_t stream) {
+  require(stream != cudaStreamPerThread, call,
+          ": the stream is cudaStreamPerThread, which differs between threads; create a stream");
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "examine the stream");
+  require(capture == cudaStreamCaptureStatusNone, call,
+          ": the stream is being captured into a CUDA graph; call pagedkv outside the graph");
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "describe the GPU");
+  return value;
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  check(cudaGetDevice(&before_), "name the current GPU");
+  if (before_ != device_) check(cudaSetDevice(device_), "select the GPU");
+}
+
+DeviceScope::DeviceScope(int device, std::string_view call, cudaStream_t stream)
+    : DeviceScope(device) {
+  check_stream(call, stream);
+}
+
+DeviceScope::DeviceScope(int device, std::nothrow_t /*unchecked*/) noexcept
+    : device_(device), before_(device) {
+  clear_error(cudaGetDevice(&before_));
+  if (before_ != device_) clear_error(cudaSetDevice(device_));
+}
+
+DeviceScope::~DeviceScope() {
+  if (before_ != device_) clear_error(cudaSetDevice(before_));
+}
+
+DeviceMemory allocate_device(int64_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), concat("allocate ", bytes, " bytes on the GPU"));
+  return DeviceMemory(static_cast<std::byte*>(memory));
+}
+
+PinnedMemory allocate_pinned(int64_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
+        concat("pin ", bytes, " bytes"));
+  return PinnedMemory(static_cast<std::byte*>(memory));
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return Event(event);
+}
+
+OwnedStream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return OwnedStream(stream);
+}
+
+bool is_done(const Event& event) {
+  const cudaError_t status = cudaEventQuery(event.get());
+  if (status != cudaErrorNotReady) check(status, "run earlier work");
+  clear_error(status);
+  return status == cudaSuccess;
+}
+
+}  // namespace pagedkv::cuda

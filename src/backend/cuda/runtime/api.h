@@ -1,0 +1,64 @@
+// The CUDA runtime behind RAII, with every status checked.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <string_view>
+
+namespace pagedkv::cuda {
+
+/// Errors: Error, with CUDA's own words, unless `status` is success.
+void check(cudaError_t status, std::string_view what);
+
+/// Drops an error that cannot be thrown, as in a destructor. If the GPU has failed for good, the
+/// next checked call reports it.
+void clear_error(cudaError_t status) noexcept;
+
+/// Errors: InvalidArgument without a driver, without GPU `device`, or if it is older than sm_80.
+void check_usable(std::string_view call, int device);
+
+/// Errors: InvalidArgument for a stream that is being captured into a graph, whose replay would
+/// use plans that are gone, and for `cudaStreamPerThread`, which is not one stream.
+void check_stream(std::string_view call, cudaStream_t stream);
+
+int attribute(cudaDeviceAttr which, int device);
+
+/// Makes a GPU the thread's current one for a while.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  /// Also makes the checks of `check_stream`.
+  DeviceScope(int device, std::string_view call, cudaStream_t stream);
+  /// For destructors.
+  DeviceScope(int device, std::nothrow_t /*unchecked*/) noexcept;
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int device_;
+  int before_ = 0;
+};
+
+template <auto kDestroy>
+struct Destroy {
+  void operator()(auto* handle) const noexcept { clear_error(kDestroy(handle)); }
+};
+using DeviceMemory = std::unique_ptr<std::byte, Destroy<cudaFree>>;
+using PinnedMemory = std::unique_ptr<std::byte, Destroy<cudaFreeHost>>;
+using Event = std::unique_ptr<CUevent_st, Destroy<cudaEventDestroy>>;
+using OwnedStream = std::unique_ptr<CUstream_st, Destroy<cudaStreamDestroy>>;
+
+/// These use the current GPU. Pinned memory has the same address in kernels as on the host.
+DeviceMemory allocate_device(int64_t bytes);
+PinnedMemory allocate_pinned(int64_t bytes);
+Event make_event();
+OwnedStream make_stream();  ///< One that never waits for the default stream.
+
+bool is_done(const Event& event);
+
+}  // namespace pagedkv::cuda

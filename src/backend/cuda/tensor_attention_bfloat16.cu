@@ -1,8 +1,0 @@
-#include "backend/cuda/tensor_attention.cuh"
-
-namespace pagedkv::cuda {
-
-template void attend_on_tensor_cores<Operands::kBFloat16>(const AttentionCall&, int, bool, int64_t,
-                                                          cudaStream_t);
-
-}  // namespace pagedkv::cuda

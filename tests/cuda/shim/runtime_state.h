@@ -1,0 +1,54 @@
+// The state behind the emulated runtime's calls.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "emulator.h"
+#include "streams.h"
+
+namespace pagedkv::emulator {
+
+inline constexpr int kDevices = 2;
+
+struct Event {
+  int device = 0;
+  StreamPosition mark;
+  int queries = 0;
+};
+
+struct RuntimeState {
+  std::mutex mutex;
+  Settings settings;
+  Counters counters;
+  int64_t calls_until_failure = 0;
+  std::array<Streams, kDevices> devices{Streams(0), Streams(1)};
+
+  uintptr_t handles = 0x100;  ///< None is given out twice, so a stale one is always noticed.
+  std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
+  std::map<cudaEvent_t, Event> events;
+  std::map<std::pair<int, const void*>, int> shared_bytes_granted;  ///< By device and kernel.
+
+  const std::shared_ptr<Queue>& queue(cudaStream_t stream);
+  Event& event(cudaEvent_t handle);
+  StreamPosition enqueue(cudaStream_t stream, std::function<void()> run = {},
+                         StreamPosition after = {});
+  void wait_for(const StreamPosition& mark);
+  void wait_for_device(int device);
+};
+
+int& current_device();
+
+enum class Effect : uint8_t { kAny, kDestroys };
+
+/// One call of the runtime: takes the lock, counts, fails on request and keeps the last error.
+cudaError_t call(const std::function<cudaError_t(RuntimeState&)>& body,
+                 Effect effect = Effect::kAny);
+
+}  // namespace pagedkv::emulator
