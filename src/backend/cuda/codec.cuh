@@ -71,6 +71,7 @@ template <__nv_fp8_interpretation_t kType>
 struct Float8Codec {
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* /*affine*/) {
+#pragma unroll 1
     for (int i = lane_id(); i < plane.dim; i += kWarp) {
       codes[i] = std::byte{__nv_cvt_float_to_fp8(row[i] / plane.scale, __NV_SATFINITE, kType)};
     }
@@ -161,6 +162,7 @@ struct Codec<Format::kInt8> {
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* affine) {
     const Quantiser quantiser(row, plane.dim, 255);
+#pragma unroll 1
     for (int i = lane_id(); i < plane.dim; i += kWarp) {
       codes[i] = static_cast<std::byte>(quantiser.code(i) - 128);
     }
@@ -184,6 +186,7 @@ struct Codec<Format::kInt4> {
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* affine) {
     const Quantiser quantiser(row, plane.dim, 15);
+#pragma unroll 1
     for (int i = lane_id(); i < plane.code_bytes; i += kWarp) {
       codes[i] = static_cast<std::byte>(quantiser.code(2 * i) | quantiser.code(2 * i + 1) << 4);
     }

@@ -77,8 +77,7 @@ __global__ void __launch_bounds__(kThreads) stored_kernel(const __grid_constant_
   }
 }
 
-/// Every thread of the block calls it. No other slot is touched, since another step may be writing
-/// it.
+/// The whole block calls it. It touches no other slot, which another step may be writing.
 __device__ void copy_slots(std::byte* memory, const Stripe& stripe, Slot from, Slot to,
                            int64_t slots) {
   const int64_t source = from.page + stripe.offset + from.index * stripe.slot_bytes;
