@@ -40,6 +40,12 @@ def _peer(text: str) -> str:
     return text
 
 
+def _build(text: str) -> Path:
+    if not any(Path(text, "pagedkv").glob("_core*.so")):
+        raise argparse.ArgumentTypeError(f"{text} holds no built pagedkv package")
+    return Path(text).resolve()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     add = parser.add_argument
@@ -48,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     several("-c", "--case", help="names or patterns, such as A or 'group-*'")
     several("-f", "--format", choices=TOLERANCE, metavar="FORMAT", help=", ".join(TOLERANCE))
     several("-p", "--peer", type=_peer, help=f"{', '.join(PEERS)}, all, none, or a module's path")
+    add("--baseline", type=_build, metavar="FOLDER", help="also time the pagedkv package in FOLDER")
     add("--quick", action="store_true", help="the main cases, in about a minute")
     add("--threads", type=_positive, default=Options.threads, help="default: %(default)s")
     add("--rounds", type=_positive, help="default: 5 to 21, as time allows")
@@ -64,6 +71,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
         cases=arguments.case,
         formats=arguments.format,
         peers=arguments.peer,
+        baseline=arguments.baseline,
         quick=arguments.quick,
         threads=arguments.threads,
         rounds=arguments.rounds,

@@ -7,6 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from bench.results import Results, Timing
+from bench.session import BASELINE, OURS
 
 _NAMES = {
     "pytorch": "PyTorch",
@@ -19,8 +20,8 @@ _OURS, _PEER, _INK = "#1f6feb", "#aab2bd", "#24292f"
 
 
 def _label(timing: Timing) -> str:
-    if timing.side == "pagedkv":
-        return f"pagedkv {timing.storage}"
+    if timing.side in (OURS, BASELINE):
+        return f"{timing.side} {timing.storage}"
     return _NAMES.get(timing.side, timing.side) + " (AMX)" * timing.amx
 
 

@@ -34,14 +34,6 @@ def layer(case: Case, format: Any) -> pagedkv.Layer:
     )
 
 
-def accepts(format: str) -> bool:
-    try:
-        bits_per_value(Case("probe", 1, 1, 128, (1,)), format)
-    except pagedkv.InvalidArgument:
-        return False
-    return True
-
-
 def bits_per_value(case: Case, format: str) -> float:
     """What a full page takes from the budget, side data included."""
     cache = pagedkv.Cache([layer(case, format)], memory="1GiB", threads=1)

@@ -81,6 +81,5 @@ class Results:
         self.commands = list(dict.fromkeys(self.commands + later.commands))
         self.failures += later.failures
         self.versions |= later.versions
-        measured = self.versions.keys() | {figure.format for figure in self.figures}
         skipped = self.skipped | later.skipped
-        self.skipped = {what: why for what, why in skipped.items() if what not in measured}
+        self.skipped = {what: why for what, why in skipped.items() if what not in self.versions}

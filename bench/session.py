@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench import machine, ours
+from bench import machine
 from bench.case import Case, Data
 from bench.peers import ENVIRONMENT, PEERS
 from bench.results import Figure, Results, Timing
@@ -21,7 +21,9 @@ from bench.worker import Prepared, SideAbsentError, SideError, Worker
 Key = TypeVar("Key")
 
 OURS = "pagedkv"
+BASELINE = "baseline"  # Another build of pagedkv.
 _MAX_ROUNDS = 21
+_LEAST_OVER_BASELINE = 0.97
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Options:
     cases: Sequence[str] = ()  # Patterns. An empty filter lets everything through.
     formats: Sequence[str] = ()
     peers: Sequence[str] = ()  # Names, paths of modules, "all" or "none".
+    baseline: Path | None = None  # The folder that holds another build of the package.
     quick: bool = False
     threads: int = 2
     rounds: int | None = None
@@ -61,7 +64,7 @@ class Race:
 
     def fastest_peer(self, storage: str, side: str | None = None) -> Timing | None:
         peers = [t for t in self.timings if t.storage == storage and not t.amx]
-        peers = [t for t in peers if t.side != OURS and side in (None, t.side)]
+        peers = [t for t in peers if t.side not in (OURS, BASELINE) and side in (None, t.side)]
         return min(peers, key=lambda timing: statistics.median(timing.seconds), default=None)
 
     def share_of_read(self, timing: Timing) -> float:
@@ -79,8 +82,10 @@ class Session:
         self.options = options
         self.results = Results(machine.cpu_name(), options.threads)
         self.suite = ""
+        self.builds = (OURS, BASELINE) if options.baseline else (OURS,)
         self._workers: dict[str, Worker] = {}
-        self._sources = {OURS: "bench.ours"} | {name: f"bench.peers.{name}" for name in PEERS}
+        self._sources = dict.fromkeys(self.builds, "bench.ours")
+        self._sources |= {name: f"bench.peers.{name}" for name in PEERS}
         self._peers: list[str] = []
         for peer in options.peers or (["pytorch", "onnxruntime"] if options.quick else ["all"]):
             if peer.endswith(".py"):
@@ -98,15 +103,8 @@ class Session:
         return quick or not self.options.quick
 
     def formats(self, usual: Sequence[str]) -> list[str]:
-        """The formats that the user named, else the `usual` ones, less those the library lacks."""
-        formats = self.options.formats or (usual[:1] if self.options.quick else usual)
-        return [format for format in formats if self.has_format(format)]
-
-    def has_format(self, format: str) -> bool:
-        accepted = ours.accepts(format)
-        if not accepted:
-            self.results.skipped[format] = "this build of pagedkv does not have the format"
-        return accepted
+        """The formats that the user named, else the `usual` ones."""
+        return list(self.options.formats or (usual[:1] if self.options.quick else usual))
 
     def peers(self, *, usually: bool = True) -> list[str]:
         """The chosen peers. Where they do not `usually` run, only if the user named some."""
@@ -115,6 +113,13 @@ class Session:
     def figure(self, case: str, format: str, measure: str, value: float, **details: Any) -> None:
         """Records a result; `details` are the optional fields of Figure."""
         self.results.figures.append(Figure(self.suite, case, format, measure, value, **details))
+
+    def against_baseline(
+        self, case: str, format: str, ours: list[float], baseline: list[float], work: str = ""
+    ) -> None:
+        """Records how the two builds compare, from their times in the same rounds."""
+        measure = f"speed over the baseline {work}".strip()
+        self.figure(case, format, measure, ratio(baseline, ours), at_least=_LEAST_OVER_BASELINE)
 
     def timing(
         self, case: str, work: str, side: str, way: str, seconds: list[float], **details: Any
@@ -157,6 +162,8 @@ class Session:
 
     def race(self, entries: Sequence[tuple[Case, str, str]]) -> Race:
         """Interleaves (case, side, storage) entries with the bare read and the FMA peak."""
+        if self.options.baseline:
+            entries = [*entries, *((c, BASELINE, s) for c, side, s in entries if side == OURS)]
         runners = self._prepare(entries)
         errors = [0.0] * len(runners)
 
@@ -193,6 +200,10 @@ class Session:
                 race.timings.append(
                     self.timing(case.name, str(case), side, prepared.way, seconds[index], **details)
                 )
+        old = {(t.case, t.work, t.storage): t.seconds for t in race.timings if t.side == BASELINE}
+        for new in race.ours:
+            if baseline := old.get((new.case, new.work, new.storage)):
+                self.against_baseline(new.case, new.storage, new.seconds, baseline)
         for first in race.timings[:1]:
             reading = [first.bytes * s for s in race.byte_seconds]
             multiplying = [first.flop * s for s in race.flop_seconds]
@@ -216,6 +227,8 @@ class Session:
                 ready = self._worker(side).call("prepare", case, storage, expected[case], size)
                 runners += [(case, side, storage, prepared) for prepared in ready]
             except SideAbsentError as absent:
+                if side in self.builds:
+                    self.fail(f"{side} cannot be imported: {absent}")
                 self.results.skipped[side] = str(absent)
             except SideError as error:
                 self.fail(f"{case.name}: {side} ({storage}) failed: {error}")
@@ -224,16 +237,20 @@ class Session:
                     self._workers.pop(side).close()
         return runners
 
+    def start_worker(self, side: str, source: str) -> Worker:
+        """A new process for `side` that has loaded the module `source`. The caller closes it."""
+        threads = self.options.threads
+        python = os.environ.get(f"PAGEDKV_BENCH_{side.upper()}_PYTHON", sys.executable)
+        environment = {} if side in self.builds else ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
+        worker = Worker(python, environment, self.options.baseline if side == BASELINE else None)
+        try:
+            self.results.versions[side] = worker.call("load", source, threads)
+        except BaseException:
+            worker.close()
+            raise
+        return worker
+
     def _worker(self, side: str) -> Worker:
         if side not in self._workers:
-            threads = self.options.threads
-            python = os.environ.get(f"PAGEDKV_BENCH_{side.upper()}_PYTHON", sys.executable)
-            environment = {} if side == OURS else ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
-            worker = Worker(python, environment)
-            try:
-                self.results.versions[side] = worker.call("load", self._sources[side], threads)
-            except BaseException:
-                worker.close()
-                raise
-            self._workers[side] = worker
+            self._workers[side] = self.start_worker(side, self._sources[side])
         return self._workers[side]

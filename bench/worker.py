@@ -113,6 +113,10 @@ class _Server:
     def sample(self, index: int) -> tuple[float, float]:
         return self._built[index].sample()
 
+    def run(self, function: str, *arguments: object) -> object:
+        """Calls a function of the loaded module, for suites that time other work than attention."""
+        return getattr(self._module, function)(*arguments)
+
     def release(self) -> None:
         self._built.clear()
 
@@ -128,10 +132,14 @@ class SideAbsentError(SideError):
 class Worker:
     """The parent's handle on a side's process."""
 
-    def __init__(self, python: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, python: str, environment: dict[str, str], packages: Path | None = None
+    ) -> None:
+        """The folder `packages` is searched before any other that Python knows."""
         self._connection, theirs = Pipe()
         root = str(Path(__file__).parents[1])
-        path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+        folders = [root, packages, os.environ.get("PYTHONPATH")]
+        path = os.pathsep.join(str(folder) for folder in folders if folder)
         with theirs:
             # In a group of its own, a stopped child is hung up on if the parent is killed.
             self._process = subprocess.Popen(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from bench import operator_race
 from bench.case import Case, Rotation
 from bench.gpu import attention
 from bench.gpu.device import Device
-from bench.operator_jobs import make_job
 from bench.session import Session
 from bench.suites import operators
+from bench.suites.operators.timing import race
+from bench.suites.operators.workloads import make_workload
 
 # A layer of a decode case is several times an H100's cache. Lengths are whole pages.
 ATTENTION = {
@@ -31,9 +31,9 @@ def measure_operator(session: Session, device: Device, case: str) -> None:
     session.progress(case)
     torch.manual_seed(0)
     with torch.device(device.name):
-        job = make_job(case, device.copy_bytes)
-    job = dataclasses.replace(job, over_torch=None)
-    operator_race.race(session, case, job, device.copy, device.steady_seconds)
+        workload = make_workload(case, device.copy_bytes)
+    workload = dataclasses.replace(workload, over_torch=None)
+    race(session, case, workload, device.copy, device.steady_seconds)
 
 
 def _measurements(

@@ -55,11 +55,11 @@ def _fork(session: Session, format: str) -> None:
 def _plan(session: Session, format: str) -> None:
     data = Data(_PLAN)
     stack = ours.Stack(format, data, Rotation(1, _LAYERS), session.options.threads)
-    expected, books, errors = data.expected(), [], []
+    expected, overheads, errors = data.expected(), [], []
 
     def step() -> float:
         seconds = timed(stack.run)
-        books.append(stack.bookkeeping_seconds)
+        overheads.append(stack.bookkeeping_seconds)
         errors.append(expected.error(stack.out))
         stack.reset()
         return seconds - stack.bookkeeping_seconds
@@ -67,10 +67,10 @@ def _plan(session: Session, format: str) -> None:
     kernels = session.interleave({OURS: step})[OURS]
     if session.check(f"plan: {format}", max(errors), TOLERANCE[format]):
         work = f"{_PLAN}, {_LAYERS} layers"
-        session.timing("plan", work, "step and commit", format, books, storage=format)
+        session.timing("plan", work, "step and commit", format, overheads, storage=format)
         session.timing("plan", work, "attend", format, kernels, storage=format, error=max(errors))
         measure = "step and commit, as a share of attend"
-        session.figure("plan", format, measure, ratio(books, kernels), unit="%", at_most=0.01)
+        session.figure("plan", format, measure, ratio(overheads, kernels), unit="%", at_most=0.01)
 
 
 def run(session: Session) -> None:

@@ -22,7 +22,7 @@ _PREFILL = ("float16", 0.9, None)
 def _speed(session: Session, case: Case, formats: list[str]) -> None:
     decoding = case.new == 1
     targets = {format: _DECODE[format] if decoding else _PREFILL for format in formats}
-    rivals = [rival for rival, _, _ in targets.values() if session.has_format(rival)]
+    rivals = [rival for rival, _, _ in targets.values()]
     entries = [(case, OURS, format) for format in dict.fromkeys(rivals + formats)]
     peers = session.peers(usually=decoding) if "int8" in formats else []
     race = session.race(entries + [(case, peer, EIGHT_BIT) for peer in peers])

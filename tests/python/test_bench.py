@@ -1,17 +1,20 @@
 """The benchmark's harness on tiny shapes: what it accepts and reports, never how fast."""
 
 import dataclasses
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import pagedkv
 import reference
 from bench import report
 from bench.case import Case, Data, Rotation
 from bench.compare import Targets, compare
 from bench.results import Figure, Results
-from bench.session import OURS, Options, Session
-from bench.suites import quality
+from bench.session import BASELINE, OURS, Options, Session, ratio
+from bench.suites import quality, scale
 
 TINY = Case("tiny", 4, 2, 32, (96, 96), new=3, shared=40)
 
@@ -35,6 +38,15 @@ def build(data, rotation):
 
 def ways(case, storage):
     return [Way("einsum", 32, build)]
+"""
+
+SLOWED = """
+import time
+__version__, _step = "slowed", Cache.step
+def _slow_step(self, batch):
+    time.sleep(0.01 * (len(batch) > 1))
+    return _step(self, batch)
+Cache.step = _slow_step
 """
 
 
@@ -90,6 +102,40 @@ def test_every_kind_of_case_runs_on_pagedkv():
         session.close()
     assert session.results.failures == []
     assert [timing.case for timing in race.ours] == [case.name for case in cases]
+
+
+@pytest.fixture
+def with_slow_baseline(tmp_path):
+    """A session whose baseline is the package under test, with a pause in each batched step."""
+    (tmp_path / "pagedkv").mkdir()
+    for entry in Path(pagedkv.__file__).parent.iterdir():
+        if entry.name not in ("__init__.py", "__pycache__"):
+            (tmp_path / "pagedkv" / entry.name).symlink_to(entry)
+    (tmp_path / "pagedkv" / "__init__.py").write_text(Path(pagedkv.__file__).read_text() + SLOWED)
+    options = Options(baseline=tmp_path, formats=["float16"], rounds=3, rotation_bytes=1 << 17)
+    with closing(Session(options)) as session:
+        yield session
+
+
+def test_attention_is_raced_against_the_baseline(with_slow_baseline):
+    race = with_slow_baseline.race([(TINY, OURS, "float16")])
+    assert [timing.side for timing in race.timings] == [OURS, BASELINE]
+    ours, baseline = (timing.seconds for timing in race.timings)
+    (figure,) = with_slow_baseline.results.figures
+    assert (figure.measure, figure.value) == ("speed over the baseline", ratio(baseline, ours))
+    assert with_slow_baseline.results.versions == {OURS: pagedkv.__version__, BASELINE: "slowed"}
+
+
+def test_the_scale_suite_pairs_each_size_with_the_baseline(with_slow_baseline, monkeypatch):
+    monkeypatch.setattr(scale, "_FULL", dataclasses.replace(scale._FULL, large=3000, small=2000))
+    session = with_slow_baseline
+    session.options = dataclasses.replace(session.options, cases=["lookup", "step"])
+    scale.run(session)
+    assert session.results.failures == []
+    assert session.results.versions[BASELINE] == "slowed"
+    speeds = {f.measure: f.value for f in session.results.figures if f.case == "step"}
+    assert speeds["speed over the baseline at 3,000 pages"] > 2
+    assert speeds["speed over the baseline at 2,000 pages"] > 2
 
 
 def test_the_expected_output_is_causal_attention():

@@ -7,11 +7,12 @@ import types
 import pytest
 import torch
 
-from bench import operator_jobs, report
+from bench import report
 from bench.case import Case, Rotation
 from bench.gpu import attention, suites
 from bench.gpu.device import Device
 from bench.session import Options, Session
+from bench.suites.operators import workloads
 
 DECODE = Case("tiny", 4, 2, 32, (96, 96))
 ROTATION = Rotation(steps=2, depth=2)
@@ -139,8 +140,8 @@ def test_each_kind_of_operator_agrees_with_torch_and_copies_have_a_target(device
 
 
 def test_an_operator_that_is_wrong_or_raises_fails_the_run(device, monkeypatch):
-    monkeypatch.setattr(operator_jobs.ops, "swap_blocks", lambda *_: None)
-    monkeypatch.setattr(operator_jobs.ops, "gather_pa_kv_cache", None)
+    monkeypatch.setattr(workloads.ops, "swap_blocks", lambda *_: None)
+    monkeypatch.setattr(workloads.ops, "gather_pa_kv_cache", None)
     session = Session(Options(cases=["swap", "gather"], rounds=1))
     suites.run(session, device, lambda: None)
     wrong, raised = session.results.failures

@@ -27,7 +27,7 @@ def check(tmp_path):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     for folder in ("bin", "src", "python", ".deps/offline"):
         (tmp_path / folder).mkdir(parents=True)
-    stamp = ". scripts/lib/offline.sh; offline_stamp >.deps/offline/prepared"
+    stamp = ". scripts/lib/setup/offline.sh; offline_stamp >.deps/offline/prepared"
     subprocess.run(["bash", "-c", f"ROOT=$PWD; {stamp}"], cwd=tmp_path, check=True)
 
     def run(*stages, seconds=570, tools=()):

@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-HEADERS = ["include/pagedkv/a.h", *(f"src/{part}/a.h" for part in ("base", "pages", "store"))]
+LINTERS = ROOT / "scripts" / "lib" / "lint"
+PARTS = ("base", "platform", "model", "plan", "pages", "backend", "store", "tiers")
+HEADERS = ["include/pagedkv/a.h", "src/base/format.h", "src/base/sizes.h"]
+HEADERS += [f"src/{part}/a.h" for part in PARTS]
 
 
 def check(root):
-    script = ROOT / "scripts" / "lib" / "includes.py"
-    return subprocess.run([sys.executable, script, root], capture_output=True, text=True)
+    command = [sys.executable, LINTERS / "includes.py", root]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +26,24 @@ def check(root):
         ("src/pages/b.cpp", '#include "base/a.h"', None),
         ("src/pages/b.cpp", '#include "a.h"', None),
         ("src/cli/b.cpp", "#include <pagedkv/a.h>", None),
-        ("src/base/b.cpp", "#include <sys/mman.h>", None),
+        ("src/platform/b.cpp", "#include <sys/mman.h>", None),
+        ("src/cli/b.cpp", "#include <unistd.h>", None),
+        ("python/src/b.cpp", "#include <pthread.h>", None),
+        ("src/base/b.cpp", "#include <vector>", None),
+        ("src/base/b.cpp", "#include <sys/mman.h>", "`base` may not include sys/mman.h"),
+        ("src/store/valkey/b.cpp", "#include <poll.h>", "`store` may not include poll.h"),
+        ("src/backend/cpu/b.cpp", "#include <cpuid.h>", "go through src/platform"),
+        ("src/c/b.cpp", "#include <unistd.h>", "`c` may not include unistd.h"),
+        ("include/pagedkv/b.h", "#include <fcntl.h>", "`include` may not include fcntl.h"),
+        ("src/model/b.cpp", '#include "platform/a.h"', None),
+        ("src/base/b.cpp", '#include "platform/a.h"', "`base` may not include"),
+        ("src/model/b.cpp", '#include "plan/a.h"', "`model` may not include"),
+        ("src/ops/b.cpp", '#include "backend/a.h"', None),
+        ("src/cache/b.cpp", '#include "pages/a.h"', None),
+        ("src/ops/b.cpp", '#include "pages/a.h"', "`ops` may not include src/pages/a.h"),
+        ("src/c/b.cpp", '#include "base/format.h"', None),
+        ("python/src/b.cpp", '#include "base/sizes.h"', None),
+        ("include/pagedkv/b.h", '#include "base/format.h"', "`include` may not include"),
         ("src/base/b.cpp", '#include "pages/a.h"', "b.cpp:1: `base` may not include src/pages/a.h"),
         ("src/base/b.h", '#  include "../pages/a.h"', "`base` may not include src/pages/a.h"),
         ("src/pages/b.h", "#include <store/a.h>", "`pages` may not include src/store/a.h"),
@@ -35,10 +55,9 @@ def check(root):
     ],
 )
 def test_only_includes_of_lower_levels_pass(tmp_path, file, line, complaint):
-    for name, text in {**dict.fromkeys(HEADERS, ""), file: line, "docs/a.md": ""}.items():
+    for name, text in {**dict.fromkeys(HEADERS, ""), file: line}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    shutil.copy(ROOT / "docs" / "architecture.md", tmp_path / "docs")
     done = check(tmp_path)
     assert done.returncode == (1 if complaint else 0), done.stderr
     assert (complaint or "") in done.stderr
@@ -66,7 +85,7 @@ def test_clang_tidy_finds_in_a_batch_what_it_finds_in_one_file(tmp_path, order, 
     ]
     (tmp_path / "compile_commands.json").write_text(json.dumps(commands))
     shutil.copy(ROOT / ".clang-tidy", tmp_path)
-    command = [sys.executable, ROOT / "scripts" / "lib" / "tidy.py", tmp_path, "1", *files[::order]]
+    command = [sys.executable, LINTERS / "tidy.py", tmp_path, "1", *files[::order]]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == (1 if complaint else 0), done.stdout + done.stderr
     assert (complaint or "") in done.stdout

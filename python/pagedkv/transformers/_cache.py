@@ -12,8 +12,8 @@ from transformers.cache_utils import Cache, DynamicCache
 from pagedkv import CannotRewind, InvalidArgument, Sequence, Step
 from pagedkv.transformers._dispatch import PagedLayer, current
 from pagedkv.transformers._errors import Unservable
-from pagedkv.transformers._pass import Pass
 from pagedkv.transformers._scopes import Scope
+from pagedkv.transformers._step_attender import StepAttender
 
 
 @dataclass(eq=False, slots=True)
@@ -47,8 +47,8 @@ class Owner(Protocol):
         """The row that these (token, position) pairs make."""
 
 
-def _pass() -> Pass:
-    if not isinstance(current.attender, Pass):
+def _attender() -> StepAttender:
+    if not isinstance(current.attender, StepAttender):
         raise InvalidArgument(
             "this cache is held by pagedkv and works only with the enabled model that made it, "
             "called as a whole; leave `cache` out"
@@ -214,7 +214,7 @@ class PagedCache(Cache):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         attender = current.attender
-        return attender.column.value if isinstance(attender, Pass) else self.columns
+        return attender.column.value if isinstance(attender, StepAttender) else self.columns
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
@@ -242,7 +242,7 @@ class PagedCache(Cache):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Stores nothing: the attention call that follows writes and attends at once."""
-        _pass().last_update = update = key_states, value_states
+        _attender().last_update = update = key_states, value_states
         return update
 
     def has_previous_state(
@@ -251,26 +251,26 @@ class PagedCache(Cache):
         return True  # A new sequence has zeros, which is how these layers start.
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor:
-        return _pass().state(("conv", layer_idx, state_idx))
+        return _attender().state(("conv", layer_idx, state_idx))
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor:
-        return _pass().state(("recurrent", layer_idx, state_idx))
+        return _attender().state(("recurrent", layer_idx, state_idx))
 
     def update_conv_state(
         self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **_: Any
     ) -> torch.Tensor:
-        return _pass().extend_conv(("conv", layer_idx, state_idx), conv_states)
+        return _attender().extend_conv(("conv", layer_idx, state_idx), conv_states)
 
     def update_recurrent_state(
         self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **_: Any
     ) -> torch.Tensor:
-        return _pass().set_recurrent(("recurrent", layer_idx, state_idx), recurrent_states)
+        return _attender().set_recurrent(("recurrent", layer_idx, state_idx), recurrent_states)
 
     def is_recording_past(self, layer_idx: int) -> bool:
-        return self.recording if current.attender is None else _pass().per_token > 0
+        return self.recording if current.attender is None else _attender().per_token > 0
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return 0 if current.attender is None else _pass().per_token
+        return 0 if current.attender is None else _attender().per_token
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """Columns are counted once for all layers."""

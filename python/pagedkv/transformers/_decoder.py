@@ -109,7 +109,9 @@ class PagedDecoder:
         layout, mask = self.engine.layout, batch.mask
         if mask is None or self._has_warned_of_gaps or not layout.forgets:
             return
-        is_past_window = any(site.window and site.window < mask.shape[1] for site in layout.sites)
+        is_past_window = any(
+            call.window and call.window < mask.shape[1] for call in layout.attention_calls
+        )
         if (layout.states or is_past_window) and batch.has_gaps:
             self._has_warned_of_gaps = True
             warnings.warn(
@@ -130,7 +132,7 @@ class PagedDecoder:
             holds = cache.scope is not None and self.scopes.holds(cache.scope, variant)
             return cache.scope if holds else None
         outlook = None if generation is None else generation.outlook
-        return self.scopes.open(self._members, request.jobs, variant, outlook)
+        return self.scopes.open(self._members, request.segments, variant, outlook)
 
     @torch.no_grad()
     def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:

@@ -233,7 +233,9 @@ def _inspect(
     if layout.states and stable_length(decoder.config) is not None:
         raise InvalidArgument("it has both recurrent layers and a rope_type that depends on length")
     if _self_check.is_needed(decoder):
-        absorbed = {id(site.module.kv_b_proj.weight) for site in layout.sites if site.latent}
+        absorbed = {
+            id(call.module.kv_b_proj.weight) for call in layout.attention_calls if call.latent
+        }
         _self_check.self_check(model, decoder, absorbed)
     return layout, ropes
 

@@ -34,8 +34,10 @@ def make_engine(
     keep_hidden: bool = False,
     **options: Any,
 ) -> Engine:
-    sites = zip(layout.sites, ropes or [None] * len(layout.sites), strict=True)
-    layers = [site.layer(rope, **storage) for site, rope in sites]
+    attention_calls = zip(
+        layout.attention_calls, ropes or [None] * len(layout.attention_calls), strict=True
+    )
+    layers = [call.layer(rope, **storage) for call, rope in attention_calls]
     ranges = RangeGuard(layers)
     hidden = HiddenStates(layout) if keep_hidden else None
     cache = Cache(

@@ -15,7 +15,7 @@ _MAX_HEAD_DIM = 512  # A GPU takes no head of more than 1,024 channels.
 
 class HiddenStates:
     def __init__(self, layout: Layout) -> None:
-        self._index, self._example = len(layout.sites), layout.hidden
+        self._index, self._example = len(layout.attention_calls), layout.hidden
         dim = math.gcd(layout.hidden.numel(), _MAX_HEAD_DIM)
         self._heads = layout.hidden.numel() // dim, dim
 

@@ -40,7 +40,7 @@ StateKey = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
-class Site:
+class AttentionCall:
     """One attention call of a forward pass, and so one layer of the cache."""
 
     module: Any
@@ -67,7 +67,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Layout:
-    sites: list[Site]
+    attention_calls: list[AttentionCall]
     states: dict[StateKey, torch.Tensor]  # An example of each, without the batch dimension.
     hidden: torch.Tensor  # An example of one token's last hidden state.
     output_type: type
@@ -78,7 +78,7 @@ class Layout:
     @property
     def forgets(self) -> bool:
         """Whether going back needs more than dropping tokens."""
-        return bool(self.states) or any(site.window for site in self.sites)
+        return bool(self.states) or any(call.window for call in self.attention_calls)
 
     def state_specs(self) -> list[State]:
         return [State(state.shape, state.dtype) for state in self.states.values()]
@@ -113,7 +113,7 @@ def far_column(config: Any) -> int:
 
 class _Watcher:
     def __init__(self, cache: ShiftedCache) -> None:
-        self.sites: list[Site] = []
+        self.attention_calls: list[AttentionCall] = []
         self.cache: Any = cache
         self.seen: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
@@ -141,7 +141,9 @@ class _Watcher:
                 value_dim, latent = stored.keys.shape[-1], True
         shares = next((i for i, (_, a, b) in enumerate(self.seen) if a is k and b is v), None)
         self.seen.append((q, k, v))
-        self.sites.append(Site(module, q.shape[1], keys, value_dim, mask.window, latent, shares))
+        self.attention_calls.append(
+            AttentionCall(module, q.shape[1], keys, value_dim, mask.window, latent, shares)
+        )
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[-1])
 
 
@@ -165,7 +167,7 @@ def _watch(decoder: Any, position: int, shift: int) -> tuple[_Watcher, Any]:
                 return_dict=True,
             )
     except (TypeError, AttributeError, ValueError) as error:
-        if isinstance(error, InvalidArgument) or watcher.sites or misuse_in(error):
+        if isinstance(error, InvalidArgument) or watcher.attention_calls or misuse_in(error):
             raise
         raise InvalidArgument("its decoder does not run on token ids and a DynamicCache") from error
     return watcher, output
@@ -185,10 +187,10 @@ def _depends_on_column(decoder: Any, watcher: _Watcher, output: Any, position: i
 
 def _cut_window(watcher: _Watcher) -> int | None:
     layers = dict(enumerate(watcher.cache.layers))
-    for site in watcher.sites:
-        layer = layers.get(getattr(site.module, "layer_idx", -1))
+    for call in watcher.attention_calls:
+        layer = layers.get(getattr(call.module, "layer_idx", -1))
         window: int | None = getattr(layer, "sliding_window", None)
-        if window is not None and (site.window is None or window < site.window):
+        if window is not None and (call.window is None or window < call.window):
             return window
     return None
 
@@ -198,7 +200,7 @@ def probe(decoder: Any, position: int = 0) -> Layout:
     if kinds:
         raise InvalidArgument(f"it has layers of type {', '.join(sorted(kinds))}")
     watcher, output = _watch(decoder, position, 0)
-    if not watcher.sites:
+    if not watcher.attention_calls:
         raise InvalidArgument("it has no layer that uses Transformers' attention interface")
     if "last_hidden_state" not in output:
         raise InvalidArgument("it has no separate decoder that returns hidden states")
@@ -212,7 +214,7 @@ def probe(decoder: Any, position: int = 0) -> Layout:
         if state is not None
     }
     return Layout(
-        sites=watcher.sites,
+        attention_calls=watcher.attention_calls,
         states=states,
         hidden=output.last_hidden_state[0, 0],
         output_type=type(output),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from pagedkv.transformers._batch import Batch
-from pagedkv.transformers._plan import Job
+from pagedkv.transformers._plan import Segment
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +50,16 @@ class Outputs:
             outputs = [x if x is None else x[:, -self._returned :] for x in outputs]
         self._tensors = outputs
 
-    def take(self, pieces: list[tuple[Job, int, int]], outputs: list[torch.Tensor | None]) -> None:
-        """Copies the outputs of (job, start, stop) pieces to every row that reads them."""
+    def take(
+        self, pieces: list[tuple[Segment, int, int]], outputs: list[torch.Tensor | None]
+    ) -> None:
+        """Copies the outputs of (segment, start, stop) pieces to every row that reads them."""
         sources: list[int] = []
         targets: list[int] = []
         offset = 0
-        for job, start, stop in pieces:
+        for segment, start, stop in pieces:
             offset += stop - start
-            for row in job.rows:
+            for row in segment.rows:
                 first = max(start, self.unread[row])
                 origin = (row + 1) * self._returned - self._batch.width
                 sources += range(offset - (stop - first), offset)

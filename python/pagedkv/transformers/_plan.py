@@ -15,7 +15,7 @@ _MIN_SHARED_TOKENS = 16
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class Segment:
     """The new tokens of all the rows that have the same history and the same input."""
 
     rows: list[int]
@@ -40,57 +40,61 @@ class Rules:
 
 @dataclass(frozen=True, slots=True)
 class LookUp:
-    """Starts a job at its longest cached prefix."""
+    """Starts a segment at its longest cached prefix."""
 
-    job: Job
+    segment: Segment
 
 
 @dataclass(frozen=True, slots=True)
 class Compute:
-    """Runs the next tokens of some jobs in one pass."""
+    """Runs the next tokens of some segments in one pass."""
 
-    counts: dict[Job, int]
+    counts: dict[Segment, int]
     is_draft: bool = False
 
 
-def merge(jobs: Iterable[Job]) -> list[Job]:
-    """Joins the jobs that would compute the same."""
-    merged: dict[tuple[int, ...], Job] = {}
-    for job in jobs:
-        first = merged.setdefault((job.history, *job.ids), job)
-        if first is not job:
-            first.rows += job.rows
-            first.skippable = min(first.skippable, job.skippable)
+def merge(segments: Iterable[Segment]) -> list[Segment]:
+    """Joins the segments that would compute the same."""
+    merged: dict[tuple[int, ...], Segment] = {}
+    for segment in segments:
+        first = merged.setdefault((segment.history, *segment.ids), segment)
+        if first is not segment:
+            first.rows += segment.rows
+            first.skippable = min(first.skippable, segment.skippable)
     return list(merged.values())
 
 
-def schedule(jobs: list[Job], rules: Rules) -> Iterator[LookUp | Compute]:
-    """Each action depends on how far those before it have brought the jobs."""
-    jobs = [job for job in jobs if job.ids]
-    yield from _find_prefixes(jobs, rules)
-    if rules.drafted > 1 and len(jobs) == 1:
-        job = jobs[0]
+def schedule(segments: list[Segment], rules: Rules) -> Iterator[LookUp | Compute]:
+    """Each action depends on how far those before it have brought the segments."""
+    segments = [segment for segment in segments if segment.ids]
+    yield from _find_prefixes(segments, rules)
+    if rules.drafted > 1 and len(segments) == 1:
+        segment = segments[0]
         if not rules.indivisible:
-            yield from _advance({job: len(job.ids) - rules.drafted}, rules)
-        yield Compute({job: len(job.ids) - job.done}, is_draft=True)
+            yield from _advance({segment: len(segment.ids) - rules.drafted}, rules)
+        yield Compute({segment: len(segment.ids) - segment.done}, is_draft=True)
         return
     if rules.recurrent and rules.reuse:
         # This leaves a state at the furthest point that the same prompt could resume from.
-        yield from _advance({job: job.skippable for job in jobs}, rules)
-    yield from _advance({job: len(job.ids) for job in jobs}, rules)
+        yield from _advance({segment: segment.skippable for segment in segments}, rules)
+    yield from _advance({segment: len(segment.ids) for segment in segments}, rules)
 
 
-def _find_prefixes(jobs: list[Job], rules: Rules) -> Iterator[LookUp | Compute]:
-    """Computes an opening that several jobs share for the first of them, so the others find it."""
-    searching = [job for job in jobs if not job.start or (job.skippable and not job.missed)]
-    searching.sort(key=lambda job: job.ids)
-    for job, following in zip_longest(searching, searching[1:]):
-        yield LookUp(job)
+def _find_prefixes(segments: list[Segment], rules: Rules) -> Iterator[LookUp | Compute]:
+    """Computes a shared opening for the first segment that has it, so that the others find it."""
+    searching = [
+        each for each in segments if not each.start or (each.skippable and not each.missed)
+    ]
+    searching.sort(key=lambda segment: segment.ids)
+    for segment, following in zip_longest(searching, searching[1:]):
+        yield LookUp(segment)
         if rules.reuse:
             others = rules.earlier_prompt, following.ids if following else ()
-            for shared in sorted(min(_common_length(job.ids, x), job.skippable) for x in others):
-                if shared - job.done >= _MIN_SHARED_TOKENS:
-                    yield from _advance({job: shared}, rules)
+            for shared in sorted(
+                min(_common_length(segment.ids, x), segment.skippable) for x in others
+            ):
+                if shared - segment.done >= _MIN_SHARED_TOKENS:
+                    yield from _advance({segment: shared}, rules)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -98,37 +102,42 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _advance(goals: dict[Job, int], rules: Rules) -> Iterator[Compute]:
-    while left := {job: goal - job.done for job, goal in goals.items() if job.done < goal}:
+def _advance(goals: dict[Segment, int], rules: Rules) -> Iterator[Compute]:
+    while left := {
+        segment: goal - segment.done for segment, goal in goals.items() if segment.done < goal
+    }:
         yield Compute(left if rules.indivisible else _next_counts(left, rules))
 
 
-def _next_counts(left: dict[Job, int], rules: Rules) -> dict[Job, int]:
+def _next_counts(left: dict[Segment, int], rules: Rules) -> dict[Segment, int]:
     room = max(_STEP_TOKENS, len(left))
     if rules.recurrent or rules.by_column:
         return _next_rectangle(left, rules, room)
     if sum(left.values()) <= room:
         return left
     counts = {}
-    for job, remaining in left.items():
+    for segment, remaining in left.items():
         if room:
-            counts[job] = min(remaining, room)
-            room -= counts[job]
+            counts[segment] = min(remaining, room)
+            room -= counts[segment]
     return counts
 
 
-def _next_rectangle(left: dict[Job, int], rules: Rules, room: int) -> dict[Job, int]:
+def _next_rectangle(left: dict[Segment, int], rules: Rules, room: int) -> dict[Segment, int]:
     """Pieces of one length, for models that cannot take several of them packed into a row."""
-    shapes = {job: _next_piece(job, remaining, rules) for job, remaining in left.items()}
+    shapes = {
+        segment: _next_piece(segment, remaining, rules) for segment, remaining in left.items()
+    }
     shape = next(iter(shapes.values()))
     count = shape[1]
-    return dict.fromkeys([job for job in left if shapes[job] == shape][: room // count], count)
+    alike = [segment for segment in left if shapes[segment] == shape]
+    return dict.fromkeys(alike[: room // count], count)
 
 
-def _next_piece(job: Job, remaining: int, rules: Rules) -> tuple[int, int]:
+def _next_piece(segment: Segment, remaining: int, rules: Rules) -> tuple[int, int]:
     """Its first column, where that matters, and its length. Pieces end at fixed positions."""
-    count = min(remaining, _STEP_TOKENS - (job.start + job.done) % _STEP_TOKENS)
+    count = min(remaining, _STEP_TOKENS - (segment.start + segment.done) % _STEP_TOKENS)
     if not rules.by_column:
         return 0, count
-    columns = job.columns[job.done : job.done + count]
+    columns = segment.columns[segment.done : segment.done + count]
     return columns[0], _common_length(columns, range(columns[0], columns[0] + count))

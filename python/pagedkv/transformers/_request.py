@@ -12,9 +12,9 @@ from pagedkv.transformers._dispatch import current, serving
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._outputs import Outputs, Reads
-from pagedkv.transformers._pass import Pass
-from pagedkv.transformers._plan import Compute, Job, LookUp, Rules, merge, schedule
+from pagedkv.transformers._plan import Compute, LookUp, Rules, Segment, merge, schedule
 from pagedkv.transformers._scopes import Scope
+from pagedkv.transformers._step_attender import StepAttender
 
 
 class Request:
@@ -41,17 +41,17 @@ class Request:
         hidden = None if inner or cache.recording else engine.hidden
         self._hidden = hidden if hidden is not None and hidden.are_exact() else None
         self._scope: Scope | None = None
-        self._rows: dict[Job, Row] = {}
-        self._found: list[tuple[Job, int, int, torch.Tensor]] = []  # Hidden states from pages.
-        self.jobs = self._make_jobs()
+        self._rows: dict[Segment, Row] = {}
+        self._found: list[tuple[Segment, int, int, torch.Tensor]] = []  # Hidden states from pages.
+        self.segments = self._make_segments()
         self.computed = 0
 
-    def _make_jobs(self) -> list[Job]:
+    def _make_segments(self) -> list[Segment]:
         batch, before = self._batch, self._before
         starts = [row.length for row in before]
         self._check_positions(starts)
         ids = batch.ids(starts, self._engine.layout.by_column)
-        jobs = []
+        segments = []
         for index, (row, unread) in enumerate(zip(before, self._outputs.unread, strict=True)):
             last = max(len(ids[index]) - 1, 0)  # No lookup includes it.
             is_scored = self._hidden is not None and unread < last
@@ -59,8 +59,8 @@ class Request:
             # Scorers go on from copies of one cache, and may find what another copy computed.
             missed = row.missed and not is_scored
             start, real = starts[index], batch.real[index]
-            jobs.append(Job([index], id(row), start, ids[index], real, skippable, missed))
-        return merge(jobs)
+            segments.append(Segment([index], id(row), start, ids[index], real, skippable, missed))
+        return merge(segments)
 
     def _check_positions(self, starts: list[int]) -> None:
         if not self._batch.has_positions:
@@ -89,19 +89,19 @@ class Request:
         self._scope = scope if rules.reuse else None
         self._assign_rows()
         draft = None
-        for action in schedule(self.jobs, rules):
+        for action in schedule(self.segments, rules):
             if isinstance(action, LookUp):
-                self._look_up(action.job)
+                self._look_up(action.segment)
             else:
                 draft = self._compute(action)
-        for job, start, stop, hidden in self._found:
-            self._outputs.take([(job, start, stop)], [hidden])
+        for segment, start, stop, hidden in self._found:
+            self._outputs.take([(segment, start, stop)], [hidden])
 
         if self._recording:
             cache.record(self._before, batch.tokens, batch.positions)
         rows = list(self._before)
-        for job, row in self._rows.items():
-            for index in job.rows:
+        for segment, row in self._rows.items():
+            for index in segment.rows:
                 rows[index] = row
         cache.rows, cache.columns = rows, cache.columns + batch.width
         cache.mask, cache.draft, cache.scope = batch.mask, draft, self._scope
@@ -120,7 +120,7 @@ class Request:
         if layout.states and self._hidden is not None and is_scored:
             # Scorers try endings in turn, and a state is needed just where those part.
             earlier = list(engine.last_prompt)
-            engine.last_prompt[:] = self.jobs[0].ids
+            engine.last_prompt[:] = self.segments[0].ids
         return Rules(
             reuse=scope is not None and not indivisible,
             recurrent=bool(layout.states),
@@ -134,51 +134,56 @@ class Request:
         # A single step is a transaction already. Several steps must work on forks.
         in_place = self._batch.width == 1 and not self._recording
         taken: set[int] = set()
-        for job in self.jobs:
-            row = self._before[job.rows[0]]
-            self._rows[job] = (
-                row if in_place and job.start and job.history not in taken else row.fork()
+        for segment in self.segments:
+            row = self._before[segment.rows[0]]
+            self._rows[segment] = (
+                row if in_place and segment.start and segment.history not in taken else row.fork()
             )
-            taken.add(job.history)
+            taken.add(segment.history)
 
-    def _look_up(self, job: Job) -> None:
-        engine, row, scope = self._engine, self._rows[job], self._scope
-        history = row.sequence.tokens if row.sequence is not None and job.start else []
-        if scope is not None and len(history) == job.start:
-            limit = job.start + job.skippable
+    def _look_up(self, segment: Segment) -> None:
+        engine, row, scope = self._engine, self._rows[segment], self._scope
+        history = row.sequence.tokens if row.sequence is not None and segment.start else []
+        if scope is not None and len(history) == segment.start:
+            limit = segment.start + segment.skippable
             found = engine.cache.sequence(
-                history + job.ids, scope=scope.name, limit=limit if scope.is_checked else 0
+                history + segment.ids, scope=scope.name, limit=limit if scope.is_checked else 0
             )
             row.missed = len(found) < limit
         else:
             found, row.missed = engine.cache.sequence(), True
-        if len(found) <= job.start and job.start:
+        if len(found) <= segment.start and segment.start:
             return
-        row.sequence, job.done = found, len(found) - job.start
-        first = min(self._outputs.unread[index] for index in job.rows)
-        if self._hidden is not None and first < job.done:
-            hidden = self._hidden.read(found, job.start + first, len(found))
-            self._found.append((job, first, job.done, hidden))
+        row.sequence, segment.done = found, len(found) - segment.start
+        first = min(self._outputs.unread[index] for index in segment.rows)
+        if self._hidden is not None and first < segment.done:
+            hidden = self._hidden.read(found, segment.start + first, len(found))
+            self._found.append((segment, first, segment.done, hidden))
         if engine.window is not None:
             found.slide(engine.window, sinks=engine.sinks)
 
     def _compute(self, action: Compute) -> Draft | None:
         """One pass. Pieces of unequal length are packed into a single row."""
         engine, batch = self._engine, self._batch
-        pieces = [(job, job.done, job.done + count) for job, count in action.counts.items()]
+        pieces = [
+            (segment, segment.done, segment.done + count)
+            for segment, count in action.counts.items()
+        ]
         total = sum(action.counts.values())
         is_whole = total == batch.rows * batch.width
         inputs = self._inputs(action, is_whole)
         appends: dict[Any, Any] = {
-            self._rows[job].sequence: stop - start if self._scope is None else job.ids[start:stop]
-            for job, start, stop in pieces
+            self._rows[segment].sequence: stop - start
+            if self._scope is None
+            else segment.ids[start:stop]
+            for segment, start, stop in pieces
         }
         first = pieces[0][0]
         column = engine.origin + batch.first_column + first.columns[first.done]
         per_token = action.is_draft and bool(engine.layout.states)
         step = engine.cache.step(appends, per_token=per_token)
         try:
-            model_pass = Pass(
+            attender = StepAttender(
                 engine.layout,
                 step,
                 engine.ranges,
@@ -186,9 +191,9 @@ class Request:
                 per_token=total if per_token else 0,
                 is_kept=self._scope is not None,
             )
-            with serving(current.call, model_pass):
+            with serving(current.call, attender):
                 output = self._forward(**inputs, cache=self._cache)
-            model_pass.finish(output)
+            attender.finish(output)
             if engine.hidden is not None:
                 engine.hidden.write(step, output.last_hidden_state)
             hidden = [output.last_hidden_state, *(output.hidden_states or ())]
@@ -202,8 +207,8 @@ class Request:
             step.abort()
             raise
         self.computed += total
-        for job, _, stop in pieces:
-            job.done = stop
+        for segment, _, stop in pieces:
+            segment.done = stop
         sequence: Sequence = next(iter(appends))
         return Draft(step, sequence, total) if action.is_draft else None
 
@@ -213,9 +218,9 @@ class Request:
             inputs = batch.gather(None, batch.rows)
         else:
             tokens = [
-                job.rows[0] * batch.width + column
-                for job, count in counts.items()
-                for column in job.columns[job.done : job.done + count]
+                segment.rows[0] * batch.width + column
+                for segment, count in counts.items()
+                for column in segment.columns[segment.done : segment.done + count]
             ]
             inputs = batch.gather(tokens, len(counts) if len(set(counts.values())) == 1 else 1)
         if self._engine.window is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pagedkv import InvalidArgument, Rope
-from pagedkv.transformers._layout import Layout, Site, probe
+from pagedkv.transformers._layout import AttentionCall, Layout, probe
 
 _PROBE_POSITION = 97  # Far enough for two sets of frequencies to turn keys clearly apart.
 _TOLERANCE = 0.02  # Relative; several times the rounding of bfloat16.
@@ -31,7 +31,7 @@ def ranked_ropes(decoder: Any, layout: Layout) -> list[Rope | None]:
     Each layer's rotation is the candidate that takes its keys at 0 to its keys further on.
     """
     position = min(_PROBE_POSITION, (stable_length(decoder.config) or _PROBE_POSITION + 2) - 2)
-    moved = probe(decoder, position).sites
+    moved = probe(decoder, position).attention_calls
     candidates = [
         (buffer.double(), interleaved)
         for name, buffer in decoder.named_buffers()
@@ -42,8 +42,8 @@ def ranked_ropes(decoder: Any, layout: Layout) -> list[Rope | None]:
         raise InvalidArgument("`window` needs rotary position embeddings, and it has none")
     candidates.insert(0, (torch.zeros(0), False))  # Some layers use no positions at all.
     ropes: list[Rope | None] = []
-    for site, target in zip(layout.sites, moved, strict=True):
-        errors = [_misfit(site, target, f * position, pairs) for f, pairs in candidates]
+    for call, target in zip(layout.attention_calls, moved, strict=True):
+        errors = [_misfit(call, target, f * position, pairs) for f, pairs in candidates]
         if not min(errors) < _TOLERANCE:
             raise InvalidArgument("`window` needs plain rotary position embeddings, unlike its own")
         frequencies, interleaved = candidates[errors.index(min(errors))]
@@ -55,9 +55,11 @@ def ranked_ropes(decoder: Any, layout: Layout) -> list[Rope | None]:
     return ropes
 
 
-def _misfit(site: Site, target: Site, angles: torch.Tensor, interleaved: bool) -> float:
-    keys, pairs = site.keys.to(torch.float64, copy=True), len(angles)
-    start = keys.shape[-1] - 2 * pairs if site.latent else 0
+def _misfit(
+    call: AttentionCall, target: AttentionCall, angles: torch.Tensor, interleaved: bool
+) -> float:
+    keys, pairs = call.keys.to(torch.float64, copy=True), len(angles)
+    start = keys.shape[-1] - 2 * pairs if call.latent else 0
     if 2 * pairs > keys.shape[-1]:
         return float("inf")
     angles = angles.to(keys.device)

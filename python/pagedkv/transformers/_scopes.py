@@ -19,7 +19,7 @@ from pagedkv.transformers._checksum import Checksum
 from pagedkv.transformers._hooks import HookGuard
 from pagedkv.transformers._identity import Identity, Surroundings
 from pagedkv.transformers._members import Members
-from pagedkv.transformers._plan import Job
+from pagedkv.transformers._plan import Segment
 
 _SMALL_MODEL_BYTES = 16 << 20  # Reading this takes no longer than deciding whether to.
 _OPENING_TOKENS = 8  # A shorter hit would save less than the checksum costs.
@@ -51,7 +51,7 @@ class FixedScopes:
     """For a model that cannot change, as during the self-check."""
 
     def open(
-        self, members: Members, jobs: list[Job], variant: str, outlook: Outlook | None
+        self, members: Members, segments: list[Segment], variant: str, outlook: Outlook | None
     ) -> Scope | None:
         """The scope of a new request, or None if its tokens are not to be kept."""
         return Scope(variant, variant)
@@ -79,7 +79,7 @@ class Scopes(FixedScopes):
             self._read(members, self._surroundings())
 
     def open(
-        self, members: Members, jobs: list[Job], variant: str, outlook: Outlook | None
+        self, members: Members, segments: list[Segment], variant: str, outlook: Outlook | None
     ) -> Scope | None:
         if members is not self._members:
             self._members, self._hooks = members, HookGuard(members)
@@ -87,9 +87,9 @@ class Scopes(FixedScopes):
         if surroundings.hooks:
             self._hooks.watch()
         elif self._may_wait:
-            are_new = self._note_openings([job.ids for job in jobs])
-            may_hit = not are_new and any(job.skippable for job in jobs)
-            if not (may_hit or self._frozen or _is_worth_keeping(jobs, outlook)):
+            are_new = self._note_openings([segment.ids for segment in segments])
+            may_hit = not are_new and any(segment.skippable for segment in segments)
+            if not (may_hit or self._frozen or _is_worth_keeping(segments, outlook)):
                 return None
             afterwards = outlook.afterwards if outlook and are_new else None
             if afterwards and (scope := self._assume(surroundings, variant, afterwards)):
@@ -162,7 +162,7 @@ class Scopes(FixedScopes):
         return are_new
 
 
-def _is_worth_keeping(jobs: list[Job], outlook: Outlook | None) -> bool:
+def _is_worth_keeping(segments: list[Segment], outlook: Outlook | None) -> bool:
     new_tokens = 0 if outlook is None else outlook.new_tokens
-    reads = sum(len(job.ids) for job in jobs) / _PROMPT_TOKENS_PER_READ
+    reads = sum(len(segment.ids) for segment in segments) / _PROMPT_TOKENS_PER_READ
     return new_tokens is None or reads + new_tokens >= _READS_WORTH_KEEPING

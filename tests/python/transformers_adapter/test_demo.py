@@ -19,7 +19,7 @@ WINDOWS_TEXT = TEXT.replace("\n", "\r\n")
 
 @pytest.fixture
 def demo(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts" / "lib")
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "lib" / "demo")
     return importlib.import_module("demo")
 
 
@@ -53,6 +53,23 @@ def test_text_is_read_however_it_was_saved(demo, tmp_path, data):
     assert demo.read_document(tmp_path / "text").text == TEXT
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Latarnia stoi na północnym brzegu wyspy. Źródło słodkiej wody leży tuż obok.", "1250"),
+        ("Deniz feneri adanın kuzeyindeki kayalıkta duruyor. İçme suyu yağmurdan gelir.", "1254"),  # noqa: RUF001
+        ("Die Fähre fährt um neun, die Überfahrt dauert größtenteils siebzig Minuten.", "1252"),
+        ("The ferry costs £5 for each of the passengers.", "1252"),
+        ("Маяк", "1251"),
+        ("Маяк стоит далеко", "1251"),
+    ],
+)
+def test_a_windows_code_page_is_detected_and_called_a_guess(demo, tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(f"cp{encoding}"))
+    document = demo.read_document(tmp_path / "text")
+    assert (document.text, document.guessed_encoding) == (text, f"windows-{encoding}")
+
+
 def test_another_script_is_read_once_its_encoding_is_named(demo, tmp_path):
     (tmp_path / "text").write_bytes("灯台は北の崖にあります".encode("shift_jis"))
     assert demo.read_document(tmp_path / "text", "shift_jis").text == "灯台は北の崖にあります"
@@ -70,10 +87,8 @@ def test_another_script_is_read_once_its_encoding_is_named(demo, tmp_path):
         (b"one\ntwo\x01\x02", [], "binary data ('\\x01' in line 2)"),
         ("Маяк".encode("utf-16-le"), [], "--encoding"),
         ("灯台は北の崖にあります".encode("utf-16-le"), [], "--encoding"),
-        ("Маяк".encode("cp1251"), [], "--encoding"),
         ("café\nthé, café".encode()[:-1], [], "cut short in line 2"),
         (TEXT.encode("utf-16")[:-1], [], "--encoding"),
-        ("Маяк стоит далеко".encode("cp1251"), [], "--encoding"),
         (b"text", ["--encoding", "runes"], "runes"),
         (b"text", ["--model", "{folder}"], "cannot load the model"),
     ],

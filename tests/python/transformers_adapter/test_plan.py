@@ -1,20 +1,20 @@
 """The plan of a decoder call, with no model and no cache."""
 
-from pagedkv.transformers._plan import Job, LookUp, Rules, merge, schedule
+from pagedkv.transformers._plan import LookUp, Rules, Segment, merge, schedule
 
 
-def job(row, ids, first_column=0, start=0):
+def segment(row, ids, first_column=0, start=0):
     ids = list(ids)
     columns = range(first_column, first_column + len(ids))
-    return Job([row], start, start, ids, columns, skippable=len(ids) - 1)
+    return Segment([row], start, start, ids, columns, skippable=len(ids) - 1)
 
 
-def passes(jobs, hits=None, **rules):
+def passes(segments, hits=None, **rules):
     """Each pass as {row: tokens}. `hits` gives the length of a row's cached prefix."""
     result = []
-    for action in schedule(jobs, Rules(**rules)):
+    for action in schedule(segments, Rules(**rules)):
         if isinstance(action, LookUp):
-            action.job.done = (hits or {}).get(action.job.rows[0], 0)
+            action.segment.done = (hits or {}).get(action.segment.rows[0], 0)
             continue
         result.append({each.rows[0]: count for each, count in action.counts.items()})
         for each, count in action.counts.items():
@@ -23,9 +23,14 @@ def passes(jobs, hits=None, **rules):
 
 
 def test_only_rows_with_the_same_past_and_input_are_merged():
-    jobs = [job(0, [1, 2]), job(1, [1, 3]), job(2, [1, 2]), job(3, [1, 2], start=5)]
-    jobs[2].skippable = 0
-    assert [(each.rows, each.skippable) for each in merge(jobs)] == [
+    segments = [
+        segment(0, [1, 2]),
+        segment(1, [1, 3]),
+        segment(2, [1, 2]),
+        segment(3, [1, 2], start=5),
+    ]
+    segments[2].skippable = 0
+    assert [(each.rows, each.skippable) for each in merge(segments)] == [
         ([0, 2], 0),
         ([1], 1),
         ([3], 1),
@@ -33,25 +38,29 @@ def test_only_rows_with_the_same_past_and_input_are_merged():
 
 
 def test_pieces_are_packed_into_steps_of_512_after_their_hits():
-    jobs = [job(0, range(700)), job(1, range(1, 401)), job(2, [])]
-    assert passes(jobs, hits={0: 100}) == [{0: 512}, {0: 88, 1: 400}]
+    segments = [segment(0, range(700)), segment(1, range(1, 401)), segment(2, [])]
+    assert passes(segments, hits={0: 100}) == [{0: 512}, {0: 88, 1: 400}]
 
 
 def test_a_shared_opening_is_computed_before_the_next_row_looks_it_up():
-    jobs = [job(0, [*range(30), 98, 98]), job(1, [*range(30), 99])]
-    assert passes(jobs, hits={1: 30}, reuse=True) == [{0: 30}, {0: 2, 1: 1}]
+    segments = [segment(0, [*range(30), 98, 98]), segment(1, [*range(30), 99])]
+    assert passes(segments, hits={1: 30}, reuse=True) == [{0: 30}, {0: 2, 1: 1}]
 
 
 def test_recurrent_rows_run_in_rectangles_that_end_at_fixed_positions():
-    jobs = [job(0, range(20), start=500), job(1, range(1, 13)), job(2, range(2, 7))]
-    assert passes(jobs, recurrent=True) == [{0: 12, 1: 12}, {0: 8}, {2: 5}]
+    segments = [segment(0, range(20), start=500), segment(1, range(1, 13)), segment(2, range(2, 7))]
+    assert passes(segments, recurrent=True) == [{0: 12, 1: 12}, {0: 8}, {2: 5}]
 
 
 def test_by_column_only_rows_that_begin_together_share_a_pass():
-    jobs = [job(0, range(5)), job(1, range(1, 6), first_column=3), job(2, range(2, 7))]
-    assert passes(jobs, by_column=True) == [{0: 5, 2: 5}, {1: 5}]
+    segments = [
+        segment(0, range(5)),
+        segment(1, range(1, 6), first_column=3),
+        segment(2, range(2, 7)),
+    ]
+    assert passes(segments, by_column=True) == [{0: 5, 2: 5}, {1: 5}]
 
 
 def test_drafted_tokens_get_a_pass_of_their_own_unless_the_call_is_indivisible():
-    assert passes([job(0, range(600))], drafted=4) == [{0: 512}, {0: 84}, {0: 4}]
-    assert passes([job(0, range(600))], drafted=4, indivisible=True) == [{0: 600}]
+    assert passes([segment(0, range(600))], drafted=4) == [{0: 512}, {0: 84}, {0: 4}]
+    assert passes([segment(0, range(600))], drafted=4, indivisible=True) == [{0: 600}]

@@ -1,4 +1,6 @@
-"""A trained model. It is downloaded once, and the test is skipped where that is not possible."""
+"""A trained model. It is downloaded once. Outside CI, the test is skipped if that fails."""
+
+import os
 
 import pytest
 import torch
@@ -19,6 +21,8 @@ def test_greedy_tokens_equal_stock_transformers_with_float32_storage():
         model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(NAME)
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{NAME} is not available: {error}")
     prompts = [
         tokenizer.apply_chat_template(

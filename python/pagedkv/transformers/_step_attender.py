@@ -21,7 +21,7 @@ def _changed(what: str) -> ModelChanged:
     return ModelChanged(f"the model's {what} changed")
 
 
-class Pass:
+class StepAttender:
     """Receives the model's attention calls and recurrent states. The rows hold no padding."""
 
     def __init__(
@@ -54,21 +54,21 @@ class Pass:
         mask: Any,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        index, sites = self._attended, self._layout.sites
+        index, attention_calls = self._attended, self._layout.attention_calls
         self._attended = index + 1
         if type(mask) is not CausalMask:
             raise Unservable("its mask is not causal")
         if options.get("dropout"):
             raise Unservable("the model is in training mode, and has attention dropout")
-        site = sites[index] if index < len(sites) else None
-        if site is None or site.module is not module or site.window != mask.window:
+        call = attention_calls[index] if index < len(attention_calls) else None
+        if call is None or call.module is not module or call.window != mask.window:
             raise _changed("attention layers")
         rows, heads, tokens, _ = q.shape
         q = _token_major(q)
         keys = values = None
-        if site.latent:
+        if call.latent:
             q, keys, value_weight = self._absorb(module, q, v.shape[-1])
-        elif site.shares is None:
+        elif call.shares is None:
             keys, values = _token_major(k), _token_major(v)
         if self._ranges is not None and keys is not None:
             self._written.append((index, keys, values))
@@ -82,7 +82,7 @@ class Pass:
             softcap=options.get("softcap"),
             sink_logits=None if sinks is None else sinks.detach(),
         )
-        if site.latent:
+        if call.latent:
             out = torch.einsum("thr,hvr->thv", out, value_weight).contiguous()
         return out.view(rows, tokens, heads, -1)
 
@@ -127,7 +127,7 @@ class Pass:
         return each[-1]
 
     def finish(self, output: Any) -> None:
-        if self._attended != len(self._layout.sites):
+        if self._attended != len(self._layout.attention_calls):
             raise _changed("attention layers")
         if extra := output.keys() - self._layout.output_names:
             raise Unservable(f"it asks for `{min(extra)}`, which pagedkv does not collect")

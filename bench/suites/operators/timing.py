@@ -1,4 +1,4 @@
-"""Checks and times the jobs of operator_jobs.py."""
+"""Checks and times the operators' workloads."""
 
 import ctypes
 import functools
@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from bench.operator_jobs import BYTES, Job, make_job
 from bench.session import OURS, Session, ratio, timed
+from bench.suites.operators.workloads import BYTES, Workload, make_workload
 
 
-def _outcome(job: Job, work: Callable[[], object]) -> list[torch.Tensor]:
-    """The bytes of all that `work` writes or returns. The job's tensors are put back."""
-    before = [tensor.clone() for tensor in job.written]
+def _outcome(workload: Workload, work: Callable[[], object]) -> list[torch.Tensor]:
+    """The bytes of all that `work` writes or returns. The workload's tensors are put back."""
+    before = [tensor.clone() for tensor in workload.written]
     returned = work()
-    results = [*job.written, *(returned if isinstance(returned, tuple) else ())]
+    results = [*workload.written, *(returned if isinstance(returned, tuple) else ())]
     outcome = [tensor.flatten().view(torch.uint8).clone() for tensor in results]
-    for tensor, saved in zip(job.written, before, strict=True):
+    for tensor, saved in zip(workload.written, before, strict=True):
         tensor.copy_(saved)
     return outcome
 
@@ -32,25 +32,27 @@ def _rested(work: Callable[[], object]) -> float:
 def race(
     session: Session,
     case: str,
-    job: Job,
+    workload: Workload,
     memcpy: Callable[[], object],
     timer: Callable[[Callable[[], object]], float],
 ) -> None:
-    """`memcpy` copies as many bytes as the job moves."""
-    ours = _outcome(job, job.ours)
-    for way, work in job.in_torch.items():
-        pairs = zip(ours, _outcome(job, work), strict=True)
+    """`memcpy` copies as many bytes as the workload moves."""
+    ours = _outcome(workload, workload.ours)
+    for way, work in workload.in_torch.items():
+        pairs = zip(ours, _outcome(workload, work), strict=True)
         if not session.check(f"{case} (or {way})", sum(not torch.equal(*p) for p in pairs), 0):
             return
-    sides = {OURS: job.ours, **job.in_torch} | ({"memcpy": memcpy} if job.near_memcpy else {})
+    sides = {OURS: workload.ours, **workload.in_torch} | (
+        {"memcpy": memcpy} if workload.near_memcpy else {}
+    )
     seconds = session.interleave({k: functools.partial(timer, v) for k, v in sides.items()})
-    best = min(job.in_torch, key=lambda way: statistics.median(seconds[way]))
-    session.timing(case, job.work, OURS, "", seconds[OURS], bytes=job.bytes)
-    session.timing(case, job.work, "torch", best, seconds[best], bytes=job.bytes)
+    best = min(workload.in_torch, key=lambda way: statistics.median(seconds[way]))
+    session.timing(case, workload.work, OURS, "", seconds[OURS], bytes=workload.bytes)
+    session.timing(case, workload.work, "torch", best, seconds[best], bytes=workload.bytes)
     speed = ratio(seconds[best], seconds[OURS])
-    session.figure(case, "", "speed over torch", speed, at_least=job.over_torch, against=best)
-    if job.near_memcpy:
-        session.timing(case, job.work, "memcpy", "", seconds["memcpy"], bytes=job.bytes)
+    session.figure(case, "", "speed over torch", speed, at_least=workload.over_torch, against=best)
+    if workload.near_memcpy:
+        session.timing(case, workload.work, "memcpy", "", seconds["memcpy"], bytes=workload.bytes)
         share = ratio(seconds["memcpy"], seconds[OURS])
         session.figure(case, "", "share of memcpy", share, unit="%", at_least=0.8)
 
@@ -71,4 +73,4 @@ def measure(session: Session, cases: Iterable[str]) -> None:
         for case in cases:
             session.progress(case)
             torch.manual_seed(0)
-            race(session, case, make_job(case), memcpy, _rested)
+            race(session, case, make_workload(case), memcpy, _rested)

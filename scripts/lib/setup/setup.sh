@@ -2,7 +2,7 @@
 # checkout, and with those extras of pyproject.toml. It needs a C++20 compiler and Python 3.11+,
 # which CXX and PYTHON can name. It redoes only what has changed, and prints to stderr alone.
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)
 VENV=$ROOT/.venv
 BUILD=$ROOT/build-venv
 JOBS=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}
@@ -50,11 +50,14 @@ PYTHON
 install_requirements() {
   local uv=("$VENV/bin/uv" pip install --python "$1/bin/python")
   # The CPU build of torch is a tenth of the download, but comes from an index of its own.
-  # Unlike uv, pip follows a mirror named in pip.conf.
-  { grep -q torch "$2" &&
+  if grep -q torch "$2"; then
     UV_HTTP_RETRIES=0 UV_HTTP_CONNECT_TIMEOUT=5 "${uv[@]}" --torch-backend cpu -r "$2" \
-      2>/dev/null; } ||
-    "${uv[@]}" --quiet -r "$2" ||
+      2>/dev/null && return
+    echo "note: could not install from the index of torch's CPU build, so the default index is" \
+      "used. On Linux its torch is the CUDA build, which takes about 6 GB." >&2
+  fi
+  # Unlike uv, pip follows a mirror named in pip.conf.
+  "${uv[@]}" --quiet -r "$2" ||
     "$VENV/bin/python" -m pip --python "$1/bin/python" install --quiet -r "$2"
 }
 
@@ -105,9 +108,19 @@ wanted_cuda() {
 # Configures $BUILD with any further CMake options.
 configure() {
   silently cmake -S "$ROOT" -B "$BUILD" -G Ninja -DPAGEDKV_BUILD_PYTHON=ON \
-    -DPython_EXECUTABLE="$VENV/bin/python" -DPAGEDKV_CUDA="$(wanted_cuda)" "$@" ||
+    -DPython_EXECUTABLE="$VENV/bin/python" -DPAGEDKV_CUDA="$(wanted_cuda)" \
+    ${PAGEDKV_WERROR:+-DPAGEDKV_WERROR="$PAGEDKV_WERROR"} "$@" ||
     fail "CMake could not configure $BUILD"
 }
+
+is_configured() {
+  [[ -f $BUILD/build.ninja ]] &&
+    grep -qx "PAGEDKV_CUDA:STRING=$(wanted_cuda)" "$BUILD/CMakeCache.txt" &&
+    grep -qx "PAGEDKV_WERROR:BOOL=${PAGEDKV_WERROR:-.*}" "$BUILD/CMakeCache.txt"
+}
+
+# Whether the build folder $1, configured with the tests, found the CUDA toolkit's headers.
+has_cuda_headers() { ! grep -q '^PAGEDKV_CUDA_INCLUDE_DIR:.*NOTFOUND$' "$1/CMakeCache.txt"; }
 
 # run_ctest FOLDER [OPTION...]
 run_ctest() { ctest --parallel "$JOBS" --output-on-failure --no-tests=error --test-dir "$@"; }
@@ -120,8 +133,7 @@ run_pytest_in() {
 
 setup() {
   setup_tools "$@"
-  [[ -f $BUILD/build.ninja ]] &&
-    grep -qx "PAGEDKV_CUDA:STRING=$(wanted_cuda)" "$BUILD/CMakeCache.txt" || configure
+  is_configured || configure
   cmake --build "$BUILD" --target _core || fail "the build failed"
   local site
   site=$("$VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -6,6 +6,6 @@ from bench.session import Session
 def run(session: Session) -> None:
     if session.wants("first-token", quick=False):
         # Imported late: it brings torch and its threads into this process.
-        from bench import first_token
+        from bench.suites.stores import first_token
 
         first_token.measure(session, session.formats(["float32"]))

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from demo_document import DocumentError, read_document
+from document import DocumentError, read_document
 
 import pagedkv
 import pagedkv.transformers
@@ -207,7 +207,10 @@ def run(arguments: argparse.Namespace) -> None:
     path = arguments.file or DEFAULT_TEXT
     document = read_document(path, arguments.encoding)
     if document.guessed_encoding:
-        print(f"Note: {path} is not UTF-8, so it is read as {document.guessed_encoding}.")
+        print(
+            f"Note: {path} is not UTF-8. It is read as {document.guessed_encoding}; if that is "
+            "wrong, name its encoding with --encoding."
+        )
     questions = arguments.question or (
         QUESTIONS_FOR_ANY_TEXT if arguments.file else DEFAULT_QUESTIONS
     )

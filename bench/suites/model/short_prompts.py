@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 import pagedkv.transformers
-from bench import generation
 from bench.case import Array, relative_error
 from bench.session import OURS, Session, ratio, timed
+from bench.suites.model import generation
 
 _PROMPT = 12
 

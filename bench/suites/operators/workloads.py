@@ -1,4 +1,4 @@
-"""A job for each operator, and the same job in torch. Blocks are always in random order."""
+"""A workload for each operator, and the same work in torch. Blocks are always in random order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagedkv import ops
 
-BYTES = 256 << 20  # The keys and values of a job in float16: several times any CPU cache.
+BYTES = 256 << 20  # The keys and values of a workload in float16: several times any CPU cache.
 _HEADS, _DIM, _PAGE = 8, 128, 16
 _TOKEN_BYTES = 4 * _HEADS * _DIM
 _DECODE_BATCH, _DECODE_CALLS = 64, 128
@@ -18,7 +18,7 @@ _SCALE = 0.7
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     work: str
     bytes: int  # Moved by one call of a side, counted as float16.
     written: Sequence[Tensor]
@@ -48,7 +48,7 @@ def _values(codes: Tensor) -> Tensor:
     return codes.view(_FP8).float().mul_(_SCALE).half()
 
 
-def _blocks(name: str, total: int) -> Job:
+def _blocks(name: str, total: int) -> Workload:
     layers = 32 if name == "copy" else 1
     count = total // _PAGE // layers
     caches = [_random(2 * count, _PAGE, _HEADS, _DIM) for _ in range(2 * layers)]
@@ -80,10 +80,10 @@ def _blocks(name: str, total: int) -> Job:
     if pairs.is_cpu:
         ways["loop"] = loop
     work = f"{count} pairs in {2 * layers} tensors"
-    return Job(work, total * _TOKEN_BYTES, targets, ours, ways, near_memcpy=True)
+    return Workload(work, total * _TOKEN_BYTES, targets, ours, ways, near_memcpy=True)
 
 
-def _gather(name: str, total: int) -> Job:
+def _gather(name: str, total: int) -> Workload:
     nz, functional = "nz" in name, "functional" in name
     size = 128 if nz else _PAGE
     shape = (_HEADS * _DIM // 16, size, 16) if nz else (size, _HEADS, _DIM)
@@ -105,7 +105,7 @@ def _gather(name: str, total: int) -> Job:
         return tuple(results) if functional else None
 
     work, ways = f"{total} tokens, blocks of {size}", {"index_select": select}
-    return Job(work, total * _TOKEN_BYTES, outs, ours, ways, near_memcpy=not functional)
+    return Workload(work, total * _TOKEN_BYTES, outs, ours, ways, near_memcpy=not functional)
 
 
 def _slot_caches(name: str, blocks: int) -> list[Tensor]:
@@ -119,7 +119,7 @@ def _slot_caches(name: str, blocks: int) -> list[Tensor]:
     return [_random(blocks, _HEADS, *shape, dtype=dtype) for shape in shapes]
 
 
-def _scatter(name: str, total: int) -> Job:
+def _scatter(name: str, total: int) -> Workload:
     flash, fp8, decode = "flash" in name, "fp8" in name, "decode" in name
     caches = _slot_caches(name, total // _PAGE)
     by_slot = [cache if flash else cache.movedim(3, 1) for cache in caches]
@@ -154,10 +154,10 @@ def _scatter(name: str, total: int) -> Job:
         ways["index_copy_"] = index_copy
     plain = flash and not fp8
     work, size = f"{len(calls)} x {len(key)} tokens", 2 * key.nbytes * len(calls)
-    return Job(work, size, caches, ours, ways, 1 if plain else 2, plain and not decode)
+    return Workload(work, size, caches, ours, ways, 1 if plain else 2, plain and not decode)
 
 
-def _reconstruct(name: str, total: int) -> Job:
+def _reconstruct(name: str, total: int) -> Workload:
     fp8, (keys, values) = "fp8" in name, _slot_caches(name, total // _PAGE)
     slots = _slots(torch.randperm(total // _PAGE), _PAGE)
     options = "fp8" if fp8 else "auto", _SCALE, _SCALE, torch.float16
@@ -170,10 +170,10 @@ def _reconstruct(name: str, total: int) -> Job:
     def ours() -> object:
         return ops.reconstruct_from_cache(keys, values, slots, *options)
 
-    return Job(f"{total} tokens", total * _TOKEN_BYTES, [], ours, {"index": index}, 2)
+    return Workload(f"{total} tokens", total * _TOKEN_BYTES, [], ours, {"index": index}, 2)
 
 
-def _mla_pools(name: str, total: int) -> Job:
+def _mla_pools(name: str, total: int) -> Workload:
     fp8, requests, width = "fp8" in name, 32, _LORA + _ROPE
     length = total * 7 // 64
     tokens = requests * length
@@ -203,11 +203,11 @@ def _mla_pools(name: str, total: int) -> Job:
 
     work, size, margin = f"{requests} x {length} tokens", 2 * tokens * width, 2 if fp8 else 1
     if "append" in name:
-        return Job(work, size, [pool], append, {"index": index}, margin)
-    return Job(work, size, [], load, {"index_select": select}, margin)
+        return Workload(work, size, [pool], append, {"index": index}, margin)
+    return Workload(work, size, [], load, {"index_select": select}, margin)
 
 
-def _mla_set(name: str, total: int) -> Job:
+def _mla_set(name: str, total: int) -> Workload:
     requests, heads = 4, 128
     length = max(total * 3 // (512 * _MLA_PAGE), 1) * 2 * _MLA_PAGE
     halves = 2 if "v2" in name else 1  # Cached tokens, then as many new ones.
@@ -238,10 +238,10 @@ def _mla_set(name: str, total: int) -> Job:
             values[..., :_DIM] = v.view(*shape, heads, _DIM)
 
     size = 2 * requests * length * heads * (2 * _DIM + _ROPE)
-    return Job(f"{requests} x {length} tokens", size, [output], ours, {"slices": slices})
+    return Workload(f"{requests} x {length} tokens", size, [output], ours, {"slices": slices})
 
 
-def make_job(name: str, size: int = BYTES) -> Job:
+def make_workload(name: str, size: int = BYTES) -> Workload:
     """Moves about `size` bytes, a power of two from 16 MiB, on torch's default device."""
     makers = {
         ("copy", "swap"): _blocks,

@@ -1,4 +1,4 @@
-"""The block operators, against a bare copy and against the same job in torch indexing."""
+"""The block operators, against a bare copy and against the same work in torch indexing."""
 
 from bench.session import Session
 
@@ -14,6 +14,6 @@ CASES = (
 def run(session: Session) -> None:
     if wanted := [case for case in CASES if session.wants(case, quick=False)]:
         # Imported late: it brings torch and its threads into this process.
-        from bench import operator_race
+        from bench.suites.operators import timing
 
-        operator_race.measure(session, wanted)
+        timing.measure(session, wanted)

@@ -10,10 +10,10 @@ _SHORT = ("short-1", "short-16", "short-batch")
 def run(session: Session) -> None:
     # The modules are imported late, since they bring torch and its threads into this process.
     if wanted := [case for case in _SHORT if session.wants(case, quick=False)]:
-        from bench import short_prompts
+        from bench.suites.model import short_prompts
 
         short_prompts.measure(session, wanted)
     if wanted := [case for case in _LONG if session.wants(case, quick=False)]:
-        from bench import generation
+        from bench.suites.model import generation
 
         generation.measure(session, wanted, session.formats(HALVES))

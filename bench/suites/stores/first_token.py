@@ -16,9 +16,9 @@ import torch
 
 import pagedkv
 import pagedkv.transformers
-from bench import generation
 from bench.case import Array, relative_error
 from bench.session import OURS, Session, ratio
+from bench.suites.model import generation
 
 _COMPUTING = "computing"
 _COLD = "a directory, read from the disk"

@@ -1,0 +1,74 @@
+# The stages of .ci/run that use sanitizers.
+
+# Fails unless the Python module and the command that the tests find are those of the folder $1,
+# and the sanitizers are in every file of ours that went into them.
+check_instrumented() {
+  local objects file
+  objects=$(ninja -C "$1" -t inputs _core pagedkv_command | grep '\.o$' | grep -v nanobind-static)
+  for file in $objects; do
+    grep -q __asan_init "$1/$file" || fail "$file has no AddressSanitizer"
+    [[ $file != *tiles* ]] || grep -q __ubsan_handle "$1/$file" || fail "$file has no UBSan"
+  done
+  PYTHONPATH=$PYTHONPATH:tests/python python - "$1" <<'PYTHON'
+import pathlib, sys
+import command, pagedkv._core
+for file in (pathlib.Path(pagedkv._core.__file__), command.PROGRAM):
+    assert file.is_relative_to(sys.argv[1]), f"the tests would use {file}"
+PYTHON
+}
+
+# run_sanitized_pytest FOLDER [ARGUMENT...]
+run_sanitized_pytest() (
+  # Python itself is not instrumented. ASan's runtime must be loaded before anything else, and it
+  # must find the C++ runtime at that moment, or the first exception ends the process.
+  LD_PRELOAD="$("$CXX" -print-file-name=libasan.so) $("$CXX" -print-file-name=libstdc++.so)"
+  # Python frees little at exit, so a file of options turns on leak checks for the command alone.
+  # Tests expect the command to exit with 1 on bad input, so a report needs another status.
+  ASAN_OPTIONS="detect_leaks=0:exitcode=86:include_if_exists='$ROOT/.ci/asan-%b.options'"
+  export LD_PRELOAD ASAN_OPTIONS UBSAN_OPTIONS=exitcode=86:print_stacktrace=1 PYTHONPATH=$1/python
+  check_instrumented "$1"
+  # With pytest's usual capture, the report of a process that dies would be lost.
+  run_pytest_in "$VENV" --capture=sys "${@:2}"
+)
+
+stage_sanitizers() {
+  local folder=$ROOT/build-sanitizers link=-fsanitize=address,undefined
+  setup_tools test
+  install_valkey
+  configure_tests "$folder" -DCMAKE_BUILD_TYPE=Release -DPAGEDKV_CUDA=OFF -DPAGEDKV_VALKEY=ON \
+    -DPAGEDKV_BUILD_COMMAND=ON -DPAGEDKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$ROOT/.ci/sanitize-library" \
+    -DCMAKE_EXE_LINKER_FLAGS=$link -DCMAKE_MODULE_LINKER_FLAGS=$link
+  cmake --build "$folder"
+  run_ctest "$folder" -E python_emulated
+  # What is left out tests the Transformers adapter, a GPU, or the project's own scripts.
+  run_sanitized_pytest "$folder" tests/python \
+    --ignore=tests/python/{transformers_adapter,devices,test_{bench,bench_gpu,gpu_check,lint}.py}
+}
+
+# under_tsan PROGRAM [PATTERN]: runs the tests of build-races that match GoogleTest's pattern.
+under_tsan() {
+  # GCC's ThreadSanitizer fails to start where a kernel spreads addresses widely.
+  local command=(setarch -R)
+  "${command[@]}" true 2>/dev/null || command=()
+  command+=("build-races/tests/$1" --gtest_filter="${2:-*}")
+  [[ $("${command[@]}" --gtest_list_tests) == *$'\n  '* ]] || fail "$1 has no test like ${2:-*}"
+  "${command[@]}" --gtest_brief=1
+}
+
+stage_races() {
+  # GCC's warnings are not reliable in instrumented code.
+  configure_tests build-races -DCMAKE_CXX_FLAGS='-O0 -g1' -DPAGEDKV_SANITIZE=thread \
+    -DPAGEDKV_WERROR=OFF
+  cmake --build build-races --target stress_test kernel_tests
+  under_tsan stress_test
+  under_tsan kernel_tests '*.TheSameBitsOnAnyThreadsInAnyOrder*'
+  if ! has_cuda_headers build-races; then
+    echo "There is no CUDA toolkit, so the CUDA kernels are not checked for races."
+    return
+  fi
+  # On the emulated GPU, a missing barrier is a race.
+  cmake --build build-races --target backend_emulated instructions_emulated
+  under_tsan cuda/instructions_emulated
+  under_tsan cuda/backend_emulated '-Runtime.EveryFailing*'
+}
