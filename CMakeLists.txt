@@ -50,7 +50,7 @@ if(PAGEDKV_VALKEY)
 endif()
 find_package(Threads REQUIRED)
 
-add_subdirectory(src)
+add_subdirectory(src ${PROJECT_BINARY_DIR}/src)  # .ci/same-paths.cmake relies on that variable.
 if(PAGEDKV_BUILD_COMMAND)
   add_subdirectory(src/cli)
 endif()

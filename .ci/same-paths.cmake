@@ -2,7 +2,8 @@
 # the objects already. Seen from a build folder directly inside the copy, every path is then the
 # same as from the checkout's own.
 set(PAGEDKV_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps CACHE PATH "")
-set(PROJECT_BINARY_DIR ${CMAKE_BINARY_DIR})  # For generated headers, also as a subdirectory.
+# Generated headers and unity files then lie in the same place when pagedkv is a subdirectory too.
+set(PROJECT_BINARY_DIR ${CMAKE_BINARY_DIR})
 foreach(language IN ITEMS CXX CUDA)
   set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ccache)
 endforeach()
