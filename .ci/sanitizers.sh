@@ -35,14 +35,16 @@ stage_sanitizers() {
   local folder=$ROOT/build-sanitizers link=-fsanitize=address,undefined
   setup_tools test
   install_valkey
-  configure_tests "$folder" -DCMAKE_BUILD_TYPE=Release -DPAGEDKV_CUDA=OFF -DPAGEDKV_VALKEY=ON \
+  # A release build's flags, for ccache. With that build type, the module would lose its symbols.
+  configure_tests "$folder" -DCMAKE_CXX_FLAGS='-O3 -DNDEBUG' -DPAGEDKV_CUDA=OFF -DPAGEDKV_VALKEY=ON \
     -DPAGEDKV_BUILD_COMMAND=ON -DPAGEDKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python" \
     -DCMAKE_CXX_COMPILER_LAUNCHER="$ROOT/.ci/sanitize-library" \
     -DCMAKE_EXE_LINKER_FLAGS=$link -DCMAKE_MODULE_LINKER_FLAGS=$link
   cmake --build "$folder"
-  run_ctest "$folder" -E python_emulated
-  # What is left out tests the Transformers adapter, a GPU, or the project's own scripts.
-  run_sanitized_pytest "$folder" tests/python \
+  run_ctest "$folder" -E python_emulated  # That one needs Transformers.
+  # The ignored files test the Transformers adapter, a GPU, or the project's own scripts. One test
+  # measures peak memory, which means nothing while ASan holds freed blocks back.
+  run_sanitized_pytest "$folder" tests/python -k 'not take_little_memory_of_their_own' \
     --ignore=tests/python/{transformers_adapter,devices,test_{bench,bench_gpu,gpu_check,lint}.py}
 }
 
