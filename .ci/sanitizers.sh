@@ -36,8 +36,9 @@ stage_sanitizers() {
   setup_tools test
   install_valkey
   # A release build's flags, for ccache. With that build type, the module would lose its symbols.
-  configure_tests "$folder" -DCMAKE_CXX_FLAGS='-O3 -DNDEBUG' -DPAGEDKV_CUDA=OFF -DPAGEDKV_VALKEY=ON \
-    -DPAGEDKV_BUILD_COMMAND=ON -DPAGEDKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python" \
+  configure_tests "$folder" -DCMAKE_CXX_FLAGS='-O3 -DNDEBUG' -DPAGEDKV_CUDA=OFF \
+    -DPAGEDKV_VALKEY=ON -DPAGEDKV_BUILD_COMMAND=ON -DPAGEDKV_BUILD_PYTHON=ON \
+    -DPython_EXECUTABLE="$VENV/bin/python" \
     -DCMAKE_CXX_COMPILER_LAUNCHER="$ROOT/.ci/sanitize-library" \
     -DCMAKE_EXE_LINKER_FLAGS=$link -DCMAKE_MODULE_LINKER_FLAGS=$link
   cmake --build "$folder"

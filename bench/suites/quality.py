@@ -15,10 +15,8 @@ from bench.formats import COMPRESSED
 from bench.session import Session
 
 _ROOT = Path(__file__).parents[2]
-_TEXTS = (
-    "scripts/lib/demo/demo.txt",
-    "LICENSE",
-)  # Each is one context, until there are enough tokens.
+# Each is one context, until there are enough tokens.
+_TEXTS = ("scripts/lib/demo/demo.txt", "LICENSE")
 _TOKENS = 4096
 _BLOCK = 32
 _PAIRS = (("int8", "float8_e4m3"), ("int8", "int4"))
