@@ -96,7 +96,7 @@ generate_with_model() {
 
 check_wheel() {
   local package fetched=()
-  for package in libhwy nlohmann_json xxhash libboost-headers cli11 dlpack; do
+  for package in libhwy nlohmann_json xxhash libboost-headers cli11 rapidjson dlpack; do
     if compgen -G "$ROOT/.deps/$package-*" >/dev/null; then fetched+=("$package"); fi
   done
   env/bin/python -I "$ROOT/tests/packages/check_wheel.py" "${fetched[@]}"

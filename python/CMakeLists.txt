@@ -17,6 +17,7 @@ nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pag
   src/step.cpp
   src/stores.cpp
   src/stream.cpp
+  src/system.cpp
   src/tensor.cpp
   src/torch_threads.cpp
 )

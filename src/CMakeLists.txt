@@ -40,6 +40,6 @@ function(pagedkv_add_sources)
                               PROPERTIES UNITY_GROUP ${folder})
 endfunction()
 
-foreach(folder IN ITEMS base model plan pages backend store tiers cache ops c)
+foreach(folder IN ITEMS base platform model plan pages backend store tiers cache ops c)
   add_subdirectory(${folder})
 endforeach()

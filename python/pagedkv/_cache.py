@@ -11,6 +11,7 @@ from pagedkv import _core
 from pagedkv._core import Sequence, Step
 from pagedkv._cuda import gpu_of, stream_of_step
 from pagedkv._errors import InvalidArgument
+from pagedkv._fork import after_fork_in_child
 from pagedkv._layers import Layer, State
 from pagedkv._sizes import parse_size
 from pagedkv._spill import Spill, resolve_spill
@@ -199,7 +200,7 @@ class Cache:
 
 
 _writers: weakref.WeakSet[Cache] = weakref.WeakSet()  # The caches with stores.
-os.register_at_fork(after_in_child=_writers.clear)
+after_fork_in_child(_writers.clear)
 
 
 # Registered after the handler that shuts stores written in Python out, so it runs before it.

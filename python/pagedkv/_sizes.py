@@ -1,22 +1,19 @@
-"""Byte counts written as text."""
+"""Byte counts written as text. The parser is in C++, where the command uses it too."""
 
-import re
-from fractions import Fraction
+import unicodedata
 
+from pagedkv import _core
 from pagedkv._errors import InvalidArgument
-
-_UNITS = {"": 1, "b": 1}
-for _power, _prefix in enumerate("kmgt", start=1):
-    _UNITS[f"{_prefix}b"] = 1000**_power
-    _UNITS[f"{_prefix}ib"] = 1024**_power
 
 
 def parse_size(size: float | str, argument: str) -> int:
     """The bytes in a number, or in text such as "4GiB" or "1.5 GB", rounded down."""
-    match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*([a-z]*)\s*", str(size).lower())
-    if match is None or match[2] not in _UNITS:
+    # The parser knows only ASCII, and pasted text may have other spaces and digits.
+    text = "".join(" " if c.isspace() else str(unicodedata.decimal(c, c)) for c in str(size))
+    count = _core.parse_size(text.lower().encode(errors="replace"))
+    if count is None:
         raise InvalidArgument(
-            f"{argument} is {size!r}; pass bytes, or text such as '4GiB' "
-            "(KiB, MiB, GiB and TiB are powers of 1024; kB, MB, GB and TB of 1000)"
+            f"{argument} is {size!r}; pass bytes below 2**63, or text such as '4GiB' "
+            f"({_core.size_units})"
         )
-    return int(Fraction(match[1]) * _UNITS[match[2]])
+    return count

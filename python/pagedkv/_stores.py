@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from pagedkv import _core
 from pagedkv._errors import InvalidArgument
+from pagedkv._fork import after_fork_in_child
 from pagedkv._sizes import parse_size
 
 _T = TypeVar("_T")
 _METHODS = ("contains", "get", "put")
 
 atexit.register(_core.stop_calling_python)
-os.register_at_fork(after_in_child=_core.forget_other_threads)
+after_fork_in_child(_core.forget_other_threads)
 
 
 class Store(ABC):

@@ -11,7 +11,6 @@ they are checked as the work runs: see `synchronize`.
 """
 
 import functools
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeAlias, TypeVar, overload
@@ -21,6 +20,7 @@ import numpy as np
 from pagedkv import _core
 from pagedkv._cuda import gpu_of, hold_if_pinned
 from pagedkv._errors import InvalidArgument
+from pagedkv._fork import after_fork_in_child
 from pagedkv._layers import _dtype_name, _is_torch
 from pagedkv._threads import default_threads
 
@@ -54,7 +54,7 @@ def _choose_threads(with_torch: bool) -> Any:
     return _core.ops.Threads(*default_threads())
 
 
-os.register_at_fork(after_in_child=_choose_threads.cache_clear)
+after_fork_in_child(_choose_threads.cache_clear)
 
 
 def _threads() -> Any:

@@ -1,11 +1,14 @@
 // Each file's part of the module.
 //
-// The library never calls back into Python, so no thread waits for the GIL while it holds one of
-// the library's locks. Calls that can take long release the GIL; the others just keep it.
+// The library calls back into Python only for stores written in Python, and never with a cache's
+// mutex held. So a short call may keep the GIL while it waits for that mutex. A call that can take
+// long, or that waits for a store, must release the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
+
+#include <chrono>
+#include <thread>
 
 namespace pagedkv::python {
 
@@ -17,7 +20,7 @@ void bind_sequence(nanobind::module_& module);
 void bind_step(nanobind::module_& module);
 void bind_stores(nanobind::module_& module);
 
-/// A parameter that lets even None through, so that its conversion gets to word the error.
+/// A parameter that accepts any object, even None, so that our conversion words the error.
 inline auto any(const char* name) { return nanobind::arg(name).none(); }
 
 /// Releases the GIL for as long as it lives.
@@ -33,7 +36,7 @@ class ReleasedGil {
     } catch (...) {
       // Python is shutting down and ends this daemon thread by unwinding it, which would abort the
       // process. Wait for the exit instead, as Python itself does from 3.14 on.
-      while (true) pause();
+      while (true) std::this_thread::sleep_for(std::chrono::hours(1));
     }
   }
 

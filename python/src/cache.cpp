@@ -17,7 +17,7 @@ namespace pagedkv::python {
 namespace {
 
 struct CacheHandle {
-  // A cache waits for its stores as it ends, and those written in Python need the GIL.
+  // A cache's destructor waits for its stores, and those written in Python need the GIL.
   ~CacheHandle() {
     if (has_stores) without_gil([&] { const Cache ending = std::move(cache); });
   }

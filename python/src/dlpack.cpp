@@ -18,7 +18,7 @@ struct VersionedHeader {
 };
 
 constexpr uint32_t kMajor = 1;
-constexpr uint32_t kMinor = 1;  // The first with FP8.
+constexpr uint32_t kMinor = 1;  // The first version with FP8.
 constexpr uint64_t kIsCopied = 2;
 constexpr int kLegacyStream = 1;  // The protocol forbids 0.
 
@@ -37,7 +37,7 @@ nb::object call_producer(nb::handle tensor, CallStream& stream, Argument argumen
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return produce(**options);  // From before DLPack 1.0.
+  return produce(**options);  // The producer is older than DLPack 1.0.
 }
 
 void check_header(nb::handle capsule, bool writable, Argument argument) {

@@ -41,7 +41,7 @@ void translate(const char* name) {
 }
 
 void bind(nb::module_& module) {
-  nb::set_leak_warnings(false);  // A cache that lives until exit is no fault.
+  nb::set_leak_warnings(false);  // A cache may rightly live until exit.
   translate<Error>("Error");     // The last one registered is tried first.
   translate<BadRecord>("BadRecord");
   translate<IoError>("IoError");

@@ -1,8 +1,6 @@
 // The core of pagedkv.ops, which pagedkv/ops.py wraps. Each operator takes `Threads` first.
 #include "pagedkv/ops.h"
 
-#include <sys/mman.h>
-
 #include <array>
 #include <deque>
 #include <memory>
@@ -14,6 +12,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "system.h"
 #include "tensor.h"
 #include "torch_threads.h"
 
@@ -46,14 +45,7 @@ struct Threads {
 /// long as the operator, so a large one asks for huge pages, as NumPy does and torch does not.
 Tensor new_result(Place place, DType dtype, std::span<const int64_t> shape, CallStream& stream) {
   Tensor result = Tensor::empty(place, dtype, shape, stream);
-  if (place.device != Device()) return result;
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
-  const auto start = reinterpret_cast<uintptr_t>(result.view().data);
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (start + result.bytes()) / kHugePage * kHugePage;
-  if (end > first + kHugePage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+  if (place.device == Device()) prefer_huge_pages(result.view().data, result.bytes());
   return result;
 }
 
@@ -264,7 +256,7 @@ Integer entry(Call& call, const TensorView& row, int64_t index) {
   return value;
 }
 
-/// The rows that a load returns; or 0 for lengths that the operator will refuse.
+/// The number of rows that a load returns, or 0 for lengths that the operator will refuse.
 int64_t rows_to_load(Call& call, const TensorView& sums, int64_t requests, int64_t longest) {
   if (sums.rank != 1 || sums.data == nullptr || requests <= 0 || requests >= sums.shape[0])
     return 0;

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/format.h"
+#include "base/sizes.h"
 #include "bindings.h"
 #include "tensor.h"
 
@@ -91,6 +92,11 @@ void bind_options(nb::module_& module) {
   module.def("check_layer", [](nb::handle layer) { to_layer(layer); });
   module.def("check_rope", [](nb::handle rope) { to_rope(rope); });
   module.def("check_state", [](nb::handle state) { to_state(state); });
+  module.attr("size_units") = kSizeUnits;
+  module.def("parse_size", [](const nb::bytes& text) {
+    const std::optional<int64_t> bytes = parse_size({text.c_str(), text.size()});
+    return bytes ? nb::object(nb::int_(*bytes)) : nb::none();
+  });
 }
 
 }  // namespace pagedkv::python

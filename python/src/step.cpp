@@ -114,7 +114,8 @@ void leave(StepHandle& self, nb::handle error_type, nb::handle /*error*/, nb::ha
     try {
       if (error_type.is_none() && self.step.is_open()) self.step.commit();
     } catch (...) {
-      self.step.abort();  // A refused commit leaves the step open, but nobody can retry this one.
+      // A refused commit leaves the step open, but the `with` block has ended and cannot retry.
+      self.step.abort();
       throw;
     }
     self.step.abort();

@@ -17,7 +17,8 @@ namespace {
 using Status = Store::Status;
 using Keys = std::span<const std::string>;
 
-// A thread that takes the GIL while Python shuts down is killed, so an exit handler bars the way.
+// A thread that takes the GIL while Python shuts down is killed. So an exit handler sets `exiting`,
+// which stops new calls into Python, and waits for those under way.
 std::atomic<bool> exiting = false;
 std::atomic<int> calls_under_way = 0;
 thread_local int calls_on_this_thread = 0;
@@ -98,7 +99,7 @@ class PythonStore final : public Store {
       try {
         const nb::object results = method();
         for (const nb::handle item : results) statuses.push_back(interpret(statuses.size(), item));
-      } catch (const nb::python_error& error) {  // It must not outlive the GIL.
+      } catch (const nb::python_error& error) {  // It must be destroyed with the GIL held.
         // The cache takes any exception for a miss, but Ctrl-C is meant for the program.
         if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
         throw IoError(std::string("the store raised ") + nb::type_name(error.type()).c_str());

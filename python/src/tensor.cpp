@@ -87,7 +87,7 @@ Kind kind_of(nb::handle object) {
   return Kind::kNumPy;
 }
 
-/// Refuses what DLPack would drop without a word.
+/// Refuses a tensor with properties that DLPack would silently drop.
 void check_torch_tensor(nb::handle tensor, Argument argument) {
   const Torch& api = torch();
   if (nb::getattr(tensor, api.requires_grad).is(Py_True) && api.is_grad_enabled().is(Py_True)) {
@@ -100,7 +100,7 @@ void check_torch_tensor(nb::handle tensor, Argument argument) {
   }
 }
 
-/// A capsule; or the object itself, if it is NumPy's or a plain buffer, which nanobind can read.
+/// Returns what nanobind can read: a NumPy array or plain buffer as it is, or else a capsule.
 nb::object share(nb::handle object, Kind kind, bool writable, Argument argument,
                  CallStream& stream) {
   if (kind == Kind::kTorch) {

@@ -29,7 +29,7 @@ struct Place {
 /// its views may be used without.
 class Tensor {
  public:
-  /// `stream` learns of it, and is the one that may use it.
+  /// Tells `stream` about the tensor. On a GPU, only that stream may use it.
   /// Errors: InvalidArgument unless `object` is a CPU or CUDA tensor of some DType. A torch tensor
   /// that requires grad is refused while grad mode is on.
   static Tensor input(nb::handle object, Argument argument, CallStream& stream);

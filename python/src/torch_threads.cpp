@@ -1,8 +1,8 @@
 #include "torch_threads.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
+
+#include "system.h"
 
 namespace pagedkv::python {
 namespace {
@@ -10,14 +10,15 @@ namespace {
 using StartTeam = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 using CountThreads = int (*)();
 
-struct Job {
+/// One call of `parallel_for`.
+struct ParallelLoop {
   const std::function<void(size_t)>& task;
   const size_t count;
   std::atomic<size_t> next{0};
 
-  static void drain(void* data) {
-    Job& job = *static_cast<Job*>(data);
-    for (size_t i = job.next++; i < job.count; i = job.next++) job.task(i);
+  static void run_remaining(void* data) {
+    ParallelLoop& loop = *static_cast<ParallelLoop*>(data);
+    for (size_t i = loop.next++; i < loop.count; i = loop.next++) loop.task(i);
   }
 };
 
@@ -27,11 +28,11 @@ class TorchThreads final : public Executor {
       : start_team_(start_team), count_threads_(count_threads) {}
 
   void parallel_for(size_t count, const std::function<void(size_t)>& task) override {
-    Job job{task, count};
-    // The whole team even for a few tasks: GNU OpenMP ends the threads that a region leaves out.
+    ParallelLoop loop{task, count};
+    // Use the whole team even for a few tasks: GNU OpenMP ends threads that a region leaves out.
     const int threads = count_threads_();
-    if (threads <= 1) return Job::drain(&job);
-    start_team_(Job::drain, &job, static_cast<unsigned>(threads), 0);
+    if (threads <= 1) return ParallelLoop::run_remaining(&loop);
+    start_team_(ParallelLoop::run_remaining, &loop, static_cast<unsigned>(threads), 0);
   }
 
  private:
@@ -43,12 +44,10 @@ class TorchThreads final : public Executor {
 
 std::shared_ptr<Executor> borrow_torch_threads(const char* library) {
   // A look-up through torch's handle finds the runtime that torch uses, whatever its file's name.
-  void* torch = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  if (torch == nullptr) return nullptr;
-  const auto start_team = reinterpret_cast<StartTeam>(dlsym(torch, "GOMP_parallel"));
+  const auto start_team = reinterpret_cast<StartTeam>(find_loaded_symbol(library, "GOMP_parallel"));
   // at::get_num_threads(), which unlike OpenMP's own count also holds in new Python threads.
-  const auto count = reinterpret_cast<CountThreads>(dlsym(torch, "_ZN2at15get_num_threadsEv"));
-  dlclose(torch);  // Python never unloads a module.
+  const auto count =
+      reinterpret_cast<CountThreads>(find_loaded_symbol(library, "_ZN2at15get_num_threadsEv"));
   if (start_team == nullptr || count == nullptr) return nullptr;
   return std::make_shared<TorchThreads>(start_team, count);
 }

@@ -1,5 +1,4 @@
 pagedkv_add_sources(
-  cpu/arena.cpp
   cpu/cpu_backend.cpp
   cpu/key_blocks.cpp
   cpu/move.cpp

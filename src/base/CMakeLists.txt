@@ -1,7 +1,1 @@
-pagedkv_add_sources(
-  check.cpp
-  dtype.cpp
-  process.cpp
-  thread_pool.cpp
-  views.cpp
-)
+pagedkv_add_sources(check.cpp dtype.cpp views.cpp)

@@ -8,9 +8,9 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
 #include "base/check.h"
-#include "base/thread_pool.h"
 #include "cache/batch.h"
 #include "cache/impl.h"
+#include "platform/thread_pool.h"
 #include "tiers/identity.h"
 
 namespace pagedkv {
@@ -131,7 +131,7 @@ CacheImpl::CacheImpl(const CacheOptions& options)
   if (device.kind == Device::Kind::kCuda) {
     backend = cuda::make_backend(model, capacity, device.index);
   } else {
-    cpu::MappedFile spill{.address = books.spill().address(), .bytes = books.spill().capacity()};
+    MappedFile spill{.address = books.spill().address(), .bytes = books.spill().capacity()};
     if (options.spill) {
       spill.descriptor = spill_file.emplace(options.spill->directory, spill.bytes).descriptor();
     }

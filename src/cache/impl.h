@@ -9,13 +9,13 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "base/process.h"
 #include "model/model.h"
 #include "pagedkv/cache.h"
 #include "pages/books.h"
 #include "pages/transaction.h"
 #include "plan/plan.h"
-#include "store/spill_file.h"
+#include "platform/process.h"
+#include "platform/spill_file.h"
 #include "tiers/tiers.h"
 
 namespace pagedkv::detail {

@@ -1,28 +1,36 @@
+pagedkv_find_headers(PAGEDKV_CLI11_DIR CLI/CLI.hpp cli11 2.3.2)
+pagedkv_find_headers(PAGEDKV_RAPIDJSON_DIR rapidjson/encodedstream.h rapidjson 1.1.0.post20250205)
+
+# These run once for each line of a trace.
+add_library(pagedkv_replay_loop OBJECT replay/lines.cpp replay/player.cpp replay/trace.cpp)
+
 add_executable(pagedkv_command
   info.cpp
   inspect.cpp
   main.cpp
-  replay/lines.cpp
+  replay/capacities.cpp
   replay/model_config.cpp
-  replay/player.cpp
   replay/plot.cpp
   replay/replay.cpp
-  replay/sizes.cpp
-  replay/trace.cpp
   report.cpp
+  system.cpp
   verify.cpp
 )
-
-pagedkv_find_headers(PAGEDKV_CLI11_DIR CLI/CLI.hpp cli11 2.3.2)
-target_include_directories(pagedkv_command SYSTEM PRIVATE ${PAGEDKV_HEADER_DIRS})
-target_link_libraries(pagedkv_command PRIVATE pagedkv::pagedkv)
+# These run once and are mostly templates. Optimising them only slows the build.
+target_compile_options(pagedkv_command PRIVATE -O0)
+# CLI11 takes as long to compile as all the other files, so it gets a core of its own.
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(pagedkv_command PRIVATE pagedkv_replay_loop)
 set_target_properties(pagedkv_command PROPERTIES
   OUTPUT_NAME pagedkv RUNTIME_OUTPUT_DIRECTORY $<1:${PROJECT_BINARY_DIR}/bin>)
-# These run once and are mostly templates. Optimising them only slows the build.
-set_source_files_properties(replay/model_config.cpp replay/plot.cpp replay/replay.cpp
-  replay/sizes.cpp PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(info.cpp inspect.cpp main.cpp report.cpp verify.cpp
-                            PROPERTIES COMPILE_OPTIONS -O0)
+
+foreach(target IN ITEMS pagedkv_replay_loop pagedkv_command)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${target} SYSTEM PRIVATE ${PAGEDKV_HEADER_DIRS})
+  target_link_libraries(${target} PRIVATE pagedkv::pagedkv)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${PAGEDKV_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+endforeach()
 if(LINUX)
   target_link_options(pagedkv_command PRIVATE LINKER:--as-needed)  # It has no use for hiredis.
 endif()

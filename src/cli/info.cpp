@@ -5,10 +5,10 @@ namespace pagedkv::cli {
 
 Report info() {
   const BuildInfo build = build_info();
-  return {{{"version", build.version},
-           {"cpu_target", build.cpu_target},
-           {"cpu_targets", build.cpu_targets},
-           {"back_ends", build.back_ends}}};
+  return {Fields{{"version", build.version},
+                 {"cpu_target", build.cpu_target},
+                 {"cpu_targets", List(build.cpu_targets.begin(), build.cpu_targets.end())},
+                 {"back_ends", List(build.back_ends.begin(), build.back_ends.end())}}};
 }
 
 }  // namespace pagedkv::cli

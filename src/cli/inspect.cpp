@@ -5,18 +5,21 @@ namespace pagedkv::cli {
 
 Report inspect(const std::filesystem::path& file) {
   const RecordInfo record = inspect_record(file);
-  Json tensors = Json::array();
+  Fields metadata;
+  for (const auto& [name, text] : record.metadata) metadata.push_back({name, text});
+  List tensors;
   for (const RecordInfo::Tensor& tensor : record.tensors) {
-    tensors.push_back({{"name", tensor.name}, {"dtype", tensor.dtype}, {"shape", tensor.shape}});
+    const List shape(tensor.shape.begin(), tensor.shape.end());
+    tensors.emplace_back(Fields{{"name", tensor.name}, {"dtype", tensor.dtype}, {"shape", shape}});
   }
-  return {{{"path", file.native()},
-           {"version", record.version},
-           {"kind", record.kind},
-           {"model_id", record.model_id},
-           {"length", record.length},
-           {"bytes", record.bytes},
-           {"metadata", record.metadata},
-           {"tensors", tensors}}};
+  return {Fields{{"path", file.native()},
+                 {"version", record.version},
+                 {"kind", record.kind},
+                 {"model_id", record.model_id},
+                 {"length", record.length},
+                 {"bytes", record.bytes},
+                 {"metadata", metadata},
+                 {"tensors", tensors}}};
 }
 
 }  // namespace pagedkv::cli

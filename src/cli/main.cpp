@@ -40,18 +40,19 @@ class Command {
         return kUsage;
       }
       const Report report = chosen_();
-      (json_ ? print_json : print_text)(report.fields, std::cout);
-      return std::cout.flush() ? report.exit_code : complain("cannot write the output", kFailure);
+      (json_ ? print_json : print_text)(report.content, std::cout);
+      return std::cout.flush() ? report.exit_code
+                               : report_error("cannot write the output", kFailure);
     } catch (const CLI::Success& help_or_version) {
       return app_.exit(help_or_version);
     } catch (const CLI::ParseError& error) {
-      return complain(std::string(error.what()) + "; see pagedkv --help", kUsage);
+      return report_error(std::string(error.what()) + "; see pagedkv --help", kUsage);
     } catch (const InvalidArgument& error) {
-      return complain(error.what(), kUsage);
+      return report_error(error.what(), kUsage);
     } catch (const IoError& error) {
-      return complain(error.what(), kUnreadable);
+      return report_error(error.what(), kUnreadable);
     } catch (const std::exception& error) {
-      return complain(error.what(), kFailure);
+      return report_error(error.what(), kFailure);
     }
   }
 
@@ -91,9 +92,9 @@ class Command {
     app.add_flag("--json", json_, "Print JSON")->trigger_on_parse();
   }
 
-  ExitCode complain(const std::string& message, ExitCode code) const {
-    print_text({{"error", message}}, std::cerr);
-    if (json_) print_json({{"error", message}}, std::cout);
+  ExitCode report_error(const std::string& message, ExitCode code) const {
+    print_text(Fields{{"error", message}}, std::cerr);
+    if (json_) print_json(Fields{{"error", message}}, std::cout);
     return code;
   }
 

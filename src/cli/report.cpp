@@ -5,14 +5,26 @@
 #include <string>
 #include <vector>
 
+#include "json.h"
+
 namespace pagedkv::cli {
 namespace {
 
 using Row = std::vector<std::string>;
 
-/// Paths and records may hold any bytes.
-std::string dump(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+Json as_json(const Value& value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) return *integer;
+  if (const auto* number = std::get_if<double>(&value)) return *number;
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  Json json;
+  if (const auto* list = std::get_if<List>(&value)) {
+    json = Json::array();
+    for (const Value& item : *list) json.push_back(as_json(item));
+  } else if (const auto* fields = std::get_if<Fields>(&value)) {
+    json = Json::object();
+    for (const Field& field : *fields) json[field.name] = as_json(field.value);
+  }
+  return json;
 }
 
 std::string to_cell(const Json& value) {
@@ -22,9 +34,9 @@ std::string to_cell(const Json& value) {
     for (const Json& item : value) list += (list.empty() ? "" : ", ") + to_cell(item);
     return list;
   }
-  if (!value.is_string()) return dump(value, -1);
+  if (!value.is_string()) return dump(value);
   std::string text = value.get<std::string>();
-  // A file's own text must not steer the terminal.
+  // Control characters from a file must not reach the terminal, which would obey them.
   const auto is_control = [](unsigned char c) { return c < 0x20 || c == 0x7f; };
   std::ranges::replace_if(text, is_control, '?');
   return text.empty() ? "-" : text;
@@ -74,10 +86,13 @@ void print_fields(const Json& fields, const std::string& indent, std::ostream& o
 
 }  // namespace
 
-void print_json(const Json& fields, std::ostream& out) { out << dump(fields, 2) << '\n'; }
+void print_json(const Value& content, std::ostream& out) {
+  out << dump(as_json(content), 2) << '\n';
+}
 
-void print_text(const Json& fields, std::ostream& out) {
-  (fields.is_array() ? print_table : print_fields)(fields, "", out);
+void print_text(const Value& content, std::ostream& out) {
+  const Json json = as_json(content);
+  (json.is_array() ? print_table : print_fields)(json, "", out);
 }
 
 }  // namespace pagedkv::cli

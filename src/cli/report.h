@@ -1,11 +1,27 @@
 #pragma once
 
+#include <cstdint>
 #include <iosfwd>
-#include <nlohmann/json.hpp>
+#include <string>
+#include <variant>
+#include <vector>
 
 namespace pagedkv::cli {
 
-using Json = nlohmann::ordered_json;
+struct Value;
+struct Field;
+using List = std::vector<Value>;
+using Fields = std::vector<Field>;
+
+/// What JSON can hold, without the library that prints it. The default is null.
+struct Value : std::variant<std::monostate, int64_t, double, std::string, List, Fields> {
+  using variant::variant;
+};
+
+struct Field {
+  std::string name;
+  Value value;
+};
 
 enum ExitCode : int {
   kSuccess = 0,
@@ -14,15 +30,15 @@ enum ExitCode : int {
   kUnreadable = 3,
 };
 
-/// What a subcommand found: an object or a list of them, and how the command is to exit.
+/// What a subcommand found: fields, or a list of rows of them, and how the command is to exit.
 struct Report {
-  Json fields;
+  Value content;
   ExitCode exit_code = kSuccess;
 };
 
-void print_json(const Json& fields, std::ostream& out);
+void print_json(const Value& content, std::ostream& out);
 
-/// One field to a line. Objects are indented, and lists of objects become tables.
-void print_text(const Json& fields, std::ostream& out);
+/// Prints one field to a line. Nested fields are indented, and a list of rows becomes a table.
+void print_text(const Value& content, std::ostream& out);
 
 }  // namespace pagedkv::cli

@@ -12,12 +12,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Hidden files are a store's own books, or are still being written.
+/// Leaves out hidden files: a store's ledger, and entries that are still being written.
 std::vector<fs::path> files_in(const fs::path& directory) {
   std::vector<fs::path> files;
   std::error_code error;
   for (fs::directory_iterator it(directory, error), end; !error && it != end; it.increment(error)) {
-    std::error_code unknown;  // Reading the file will tell.
+    std::error_code unknown;  // Any error comes up again when the file is read.
     const bool hidden = it->path().filename().native().starts_with('.');
     if (!hidden && !it->is_directory(unknown)) files.push_back(it->path());
   }
@@ -31,28 +31,28 @@ std::vector<fs::path> files_in(const fs::path& directory) {
 Report verify(const fs::path& path) {
   std::error_code unknown;
   const bool directory = fs::is_directory(path, unknown);
-  int64_t sound = 0;
+  int64_t intact = 0;
   int64_t bytes = 0;
-  Json problems = Json::array();
+  List problems;
   ExitCode exit_code = kSuccess;
   for (const fs::path& file : directory ? files_in(path) : std::vector{path}) {
     try {
       bytes += verify_record(file).bytes;
-      ++sound;
+      ++intact;
     } catch (const BadRecord& error) {
-      problems.push_back({{"file", file.filename().native()}, {"problem", error.what()}});
+      problems.emplace_back(Fields{{"file", file.filename().native()}, {"problem", error.what()}});
       exit_code = kFailure;
     } catch (const IoError& error) {
       if (!directory) throw;
       if (error.code() == ENOENT) continue;  // A store in use has just evicted it.
-      problems.push_back({{"file", file.filename().native()}, {"problem", error.what()}});
+      problems.emplace_back(Fields{{"file", file.filename().native()}, {"problem", error.what()}});
       if (exit_code == kSuccess) exit_code = kUnreadable;
     }
   }
-  return {{{"path", path.native()},
-           {"sound_records", sound},
-           {"sound_bytes", bytes},
-           {"problems", problems}},
+  return {Fields{{"path", path.native()},
+                 {"sound_records", intact},
+                 {"sound_bytes", bytes},
+                 {"problems", problems}},
           exit_code};
 }
 

@@ -1,11 +1,11 @@
 pagedkv_add_sources(
   arguments.cpp
   blocks.cpp
+  call_context.cpp
   gather.cpp
   merge.cpp
   mla_batch.cpp
   mla_pools.cpp
   mla_set.cpp
-  site.cpp
   slots.cpp
 )

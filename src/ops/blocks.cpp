@@ -11,7 +11,7 @@
 #include "backend/cuda/operators.h"
 #include "base/check.h"
 #include "ops/arguments.h"
-#include "ops/site.h"
+#include "ops/call_context.h"
 #include "pagedkv/ops.h"
 
 namespace pagedkv::ops {
@@ -48,9 +48,9 @@ Pairs read_pairs(const Indexes& mapping, const TensorView& block_mapping) {
   return pairs;
 }
 
-Pairs read_pairs(Site& site, const TensorView& block_mapping) {
+Pairs read_pairs(CallContext& context, const TensorView& block_mapping) {
   return read_pairs(
-      site.indexes("block_mapping", block_mapping, mapping_rank(block_mapping), kMappingShape),
+      context.indexes("block_mapping", block_mapping, mapping_rank(block_mapping), kMappingShape),
       block_mapping);
 }
 
@@ -136,13 +136,13 @@ void copy_within(std::vector<NamedCache> caches, const TensorView& block_mapping
     return;
   }
   const std::string first = caches.front().name;
-  Site site(call, {first, *caches.front().view}, options);
-  const Pairs pairs = read_pairs(site, block_mapping);
+  CallContext context(call, {first, *caches.front().view}, options);
+  const Pairs pairs = read_pairs(context, block_mapping);
   const NamedCache* smallest = &caches.front();
   for (NamedCache& cache : caches) {
     const MutableTensorView& view = *cache.view;
     const int64_t bytes = block_bytes({call, cache.name}, view);
-    site.check_data({{cache.name, view}}, {});
+    context.check_data({{cache.name, view}}, {});
     const int64_t reach = bytes > 0 ? (view.shape[0] - 1) * byte_rows(view).block_stride : 0;
     cache.low = reinterpret_cast<intptr_t>(view.data) + std::min<int64_t>(reach, 0);
     cache.high = cache.low + std::abs(reach) + bytes;
@@ -164,7 +164,7 @@ void copy_within(std::vector<NamedCache> caches, const TensorView& block_mapping
     if (pairs.sources[i] == pairs.destinations[i]) continue;
     move.add({{pairs.sources[i], 0}, {pairs.destinations[i], 0}, 1});
   }
-  site.run(std::move(move), PairRoute{pairs.list, blocks, blocks, true});
+  context.run(std::move(move), PairRoute{pairs.list, blocks, blocks, true});
 }
 
 }  // namespace
@@ -195,18 +195,19 @@ void swap_blocks(const TensorView& src, const MutableTensorView& dst,
   const std::string_view call = "swap_blocks";
   const bool loading = src.device == Device();
   const bool across = loading != (dst.device == Device());
-  Site site(call, {loading && across ? "dst" : "src", loading && across ? TensorView(dst) : src},
-            options);
+  CallContext context(
+      call, {loading && across ? "dst" : "src", loading && across ? TensorView(dst) : src},
+      options);
   const int64_t bytes = block_bytes({call, "src"}, src);
   const int64_t dst_bytes = block_bytes({call, "dst"}, dst);
   check_dtype({call, "dst"}, dst, src.dtype);
   require(bytes == dst_bytes, call, ": dst has blocks of ", dst_bytes, " bytes, but src of ", bytes,
           "; they must agree");
-  const Pairs pairs = read_pairs(site, block_mapping);
+  const Pairs pairs = read_pairs(context, block_mapping);
   if (across) {
     check_writable({call, "dst"}, dst);
   } else {
-    site.check_data({{"dst", dst}}, {});
+    context.check_data({{"dst", dst}}, {});
   }
   const bool overlap = may_overlap(src, dst);
   const bool within = overlap && same_view(src, dst);
@@ -228,7 +229,7 @@ void swap_blocks(const TensorView& src, const MutableTensorView& dst,
   if (overlap) check_order_free(call, pairs, reads, writes, bytes);
   if (across && !move.runs.empty()) {
     // One kernel moves any number of pinned blocks, where the driver takes them one by one.
-    const int gpu = site.device().index;
+    const int gpu = context.device().index;
     void* pinned = cuda::pinned_address(loading ? src : TensorView(dst), gpu);
     if (pinned == nullptr) return cuda::run_transfer(call, move, gpu, options.stream);
     if (loading) {
@@ -237,7 +238,7 @@ void swap_blocks(const TensorView& src, const MutableTensorView& dst,
       move.parts[0].to.data = pinned;
     }
   }
-  site.run(std::move(move), PairRoute{pairs.list, src.shape[0], dst.shape[0], within});
+  context.run(std::move(move), PairRoute{pairs.list, src.shape[0], dst.shape[0], within});
 }
 
 }  // namespace pagedkv::ops

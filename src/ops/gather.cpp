@@ -8,7 +8,7 @@
 
 #include "base/check.h"
 #include "ops/arguments.h"
-#include "ops/site.h"
+#include "ops/call_context.h"
 #include "pagedkv/ops.h"
 
 namespace pagedkv::ops {
@@ -93,7 +93,7 @@ void gather_pa_kv_cache(const TensorView& key_cache, const TensorView& value_cac
                         const MutableTensorView& key, const MutableTensorView& value,
                         const std::optional<TensorView>& seq_offset, bool is_seq_lens_cumsum,
                         std::string_view cache_mode, const Options& options) {
-  Site site(kCall, {"key_cache", key_cache}, options);
+  CallContext context(kCall, {"key_cache", key_cache}, options);
   const bool nz = cache_mode == "PA_NZ";
   require(nz || cache_mode == "Norm", kCall, ": cache_mode is '", cache_mode,
           "'; pass 'Norm' or 'PA_NZ'");
@@ -113,21 +113,22 @@ void gather_pa_kv_cache(const TensorView& key_cache, const TensorView& value_cac
   require(value.shape[0] == rows, kCall, ": key has ", rows, " rows, but value has ",
           value.shape[0], "; they must agree");
 
-  const Indexes tables = site.indexes("block_tables", block_tables, 2, "[sequences, max_blocks]");
-  const Indexes lens =
-      site.indexes("seq_lens", seq_lens, 1, is_seq_lens_cumsum ? "[sequences + 1]" : "[sequences]");
+  const Indexes tables =
+      context.indexes("block_tables", block_tables, 2, "[sequences, max_blocks]");
+  const Indexes lens = context.indexes("seq_lens", seq_lens, 1,
+                                       is_seq_lens_cumsum ? "[sequences + 1]" : "[sequences]");
   const std::vector<int64_t> lengths = read_lengths(lens, tables.size(), is_seq_lens_cumsum);
   TableRoute route{tables.list(), lens.list(), {}, blocks, block_size, rows, is_seq_lens_cumsum};
   if (seq_offset) {
-    const Indexes offsets = site.indexes("seq_offset", *seq_offset, 1, "[sequences]");
+    const Indexes offsets = context.indexes("seq_offset", *seq_offset, 1, "[sequences]");
     read_counts(offsets, tables.size());
     route.offsets = offsets.list();
   }
-  site.check_data({{"key", key}, {"value", value}},
-                  {{"key_cache", key_cache}, {"value_cache", value_cache}});
+  context.check_data({{"key", key}, {"value", value}},
+                     {{"key_cache", key_cache}, {"value_cache", value_cache}});
 
-  if (site.is_cpu()) add_runs(route, lengths, move);
-  site.run(std::move(move), route);
+  if (context.is_cpu()) add_runs(route, lengths, move);
+  context.run(std::move(move), route);
 }
 
 }  // namespace pagedkv::ops

@@ -4,13 +4,13 @@
 
 namespace pagedkv::ops {
 
-Batch::Batch(Site& site, const char* count_name, int64_t count, const TensorView* cached_lengths,
-             const TensorView* all_lengths)
-    : call_(site.call()) {
+Batch::Batch(CallContext& context, const char* count_name, int64_t count,
+             const TensorView* cached_lengths, const TensorView* all_lengths)
+    : call_(context.call()) {
   check_at_least({call_, count_name}, count, 0);
   requests_.count = count;
   const auto read = [&](const char* name, const TensorView& view) {
-    const Indexes entries = site.indexes(name, view, 1, "[sequences + 1]");
+    const Indexes entries = context.indexes(name, view, 1, "[sequences + 1]");
     read_cumulative(entries, count);
     IndexList list = entries.list();
     list.shape[0] = count + 1;

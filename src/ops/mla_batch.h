@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ops/arguments.h"
-#include "ops/site.h"
+#include "ops/call_context.h"
 
 namespace pagedkv::ops {
 
@@ -25,8 +25,8 @@ enum class Tokens : uint8_t { kCached, kNew };
 class Batch {
  public:
   /// Null stands for lengths that the operator does not take. `count_name` names `count`.
-  Batch(Site& site, const char* count_name, int64_t count, const TensorView* cached_lengths,
-        const TensorView* all_lengths);
+  Batch(CallContext& context, const char* count_name, int64_t count,
+        const TensorView* cached_lengths, const TensorView* all_lengths);
 
   [[nodiscard]] int64_t size() const { return requests_.count; }
 

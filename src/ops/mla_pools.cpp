@@ -70,12 +70,13 @@ class LayerPools {
  public:
   using View = BasicTensorView<Void>;
 
-  LayerPools(Site& site, const Latents& latents, const MlaCache<View>& cache, int64_t layer)
-      : site_(site),
+  LayerPools(CallContext& context, const Latents& latents, const MlaCache<View>& cache,
+             int64_t layer)
+      : context_(context),
         latents_(latents),
         offsets_(cache.kv_cache_block_offsets),
-        table_(site.indexes("kv_cache_block_offsets", cache.kv_cache_block_offsets, 4,
-                            "[pools, sequences, 2, max_blocks]")),
+        table_(context.indexes("kv_cache_block_offsets", cache.kv_cache_block_offsets, 4,
+                               "[pools, sequences, 2, max_blocks]")),
         block_elements_(
             checked_mul(latents.tokens_per_block, latents.head_size(), "a block size")) {
     const std::string_view call = latents.call;
@@ -142,9 +143,9 @@ class LayerPools {
         move.add(tokens == Tokens::kNew ? RowRun{dense, run.place, run.tokens.count}
                                         : RowRun{run.place, dense, run.tokens.count});
       }
-      site_.run(std::move(move),
-                PoolRoute{batch.moving(tokens), table, layer_in_pool_, blocks_[tier],
-                          latents_.tokens_per_block, tier == 1, alone});
+      context_.run(std::move(move),
+                   PoolRoute{batch.moving(tokens), table, layer_in_pool_, blocks_[tier],
+                             latents_.tokens_per_block, tier == 1, alone});
     }
   }
 
@@ -176,12 +177,12 @@ class LayerPools {
     View& view = tiers_[tier];
     check_view(argument, view);
     if (element_count(view) == 0) {
-      view.device = site_.device();
+      view.device = context_.device();
       return;
     }
-    if (tier == 1 && view.device == Device() && !site_.is_cpu()) {
-      view.data = cuda::pinned_address(view, site_.device().index);
-      view.device = site_.device();
+    if (tier == 1 && view.device == Device() && !context_.is_cpu()) {
+      view.data = cuda::pinned_address(view, context_.device().index);
+      view.device = context_.device();
       require(view.data != nullptr, argument,
               " is in host memory that is not pinned; pin it, or move it to ", view.device);
     }
@@ -212,7 +213,7 @@ class LayerPools {
     return {tier, {block, tokens.position % latents_.tokens_per_block}, request, tokens};
   }
 
-  const Site& site_;
+  const CallContext& context_;
   Latents latents_;
   TensorView offsets_;
   Indexes table_;
@@ -226,13 +227,13 @@ class LayerPools {
 
 /// A part with only the scaling of this direction set. Checks the other's scale if it is given.
 template <class View>
-MovePart read_scaling(Site& site, const Latents& latents, const MlaCache<View>& cache,
+MovePart read_scaling(CallContext& context, const Latents& latents, const MlaCache<View>& cache,
                       bool storing) {
   if (!latents.float8) return {};
   const auto read = [&](const char* name, const std::optional<Scale>& scale, bool needed) {
     require(scale || !needed, latents.call, ": ", name, " is missing; an FP8 quant_mode needs it");
     MovePart part{{}, {}, {1, 1, 0}, Scaling::kMultiply};
-    if (scale) site.read_scales(name, *scale, part);
+    if (scale) context.read_scales(name, *scale, part);
     return part;
   };
   MovePart to_store = read("kv_scale_orig_quant", cache.kv_scale_orig_quant, storing);
@@ -275,18 +276,18 @@ void append_paged_kv_cache_for_mla(const TensorView& compressed_kv, const Tensor
                                    int64_t head_size, int64_t tokens_per_block, int64_t quant_mode,
                                    const Options& options) {
   const std::string_view call = "append_paged_kv_cache_for_mla";
-  Site site(call, {"compressed_kv", compressed_kv}, options);
-  Batch batch(site, "num_contexts", num_contexts, &cu_ctx_cached_kv_lens, &cu_seq_lens);
+  CallContext context(call, {"compressed_kv", compressed_kv}, options);
+  Batch batch(context, "num_contexts", num_contexts, &cu_ctx_cached_kv_lens, &cu_seq_lens);
   batch.limit("max_input_uncached_seq_len", max_input_uncached_seq_len, true);
   const Latents latents =
       check_latents(call, compressed_kv, k_pe, batch, Tokens::kNew, tokens_per_block, quant_mode);
   const int64_t lora = compressed_kv.shape[1];
   require(latents.head_size() == head_size, call, ": head_size is ", head_size,
           ", but compressed_kv and k_pe are ", lora, " + ", k_pe.shape[1], " wide");
-  const MovePart scaling = read_scaling(site, latents, cache, true);
-  const LayerPools<void> pools(site, latents, cache, layer_idx);
-  site.check_data({{pools.name(0), pools.pool(0)}, {pools.name(1), pools.pool(1)}},
-                  {{"compressed_kv", compressed_kv}, {"k_pe", k_pe}});
+  const MovePart scaling = read_scaling(context, latents, cache, true);
+  const LayerPools<void> pools(context, latents, cache, layer_idx);
+  context.check_data({{pools.name(0), pools.pool(0)}, {pools.name(1), pools.pool(1)}},
+                     {{"compressed_kv", compressed_kv}, {"k_pe", k_pe}});
   const std::vector<PoolRun> runs = pools.locate(batch, Tokens::kNew);
   check_own_slots(call, runs);
   pools.run(batch, Tokens::kNew, runs, [&](size_t tier) {
@@ -304,15 +305,15 @@ void load_paged_kv_cache_for_mla(const MutableTensorView& compressed_kv,
                                  int64_t tokens_per_block, int64_t quant_mode,
                                  const Options& options) {
   const std::string_view call = "load_paged_kv_cache_for_mla";
-  Site site(call, {"compressed_kv", compressed_kv}, options);
-  Batch batch(site, "num_contexts", num_contexts, &cu_ctx_cached_kv_lens, nullptr);
+  CallContext context(call, {"compressed_kv", compressed_kv}, options);
+  Batch batch(context, "num_contexts", num_contexts, &cu_ctx_cached_kv_lens, nullptr);
   batch.limit("max_ctx_cached_kv_len", max_ctx_cached_kv_len, false);
   const Latents latents = check_latents(call, compressed_kv, k_pe, batch, Tokens::kCached,
                                         tokens_per_block, quant_mode);
-  const MovePart scaling = read_scaling(site, latents, cache, false);
-  const LayerPools<const void> pools(site, latents, cache, layer_idx);
-  site.check_data({{"compressed_kv", compressed_kv}, {"k_pe", k_pe}},
-                  {{pools.name(0), pools.pool(0)}, {pools.name(1), pools.pool(1)}});
+  const MovePart scaling = read_scaling(context, latents, cache, false);
+  const LayerPools<const void> pools(context, latents, cache, layer_idx);
+  context.check_data({{"compressed_kv", compressed_kv}, {"k_pe", k_pe}},
+                     {{pools.name(0), pools.pool(0)}, {pools.name(1), pools.pool(1)}});
   const int64_t lora = compressed_kv.shape[1];
   pools.run(batch, Tokens::kCached, pools.locate(batch, Tokens::kCached), [&](size_t tier) {
     return std::vector{

@@ -24,9 +24,10 @@ struct Sizes {
 /// The caller's buffer, as [requests, 2, blocks, heads, block_size, kv_dim + rope_dim].
 class Scratch {
  public:
-  Scratch(const Site& site, const MutableTensorView& output, Batch& batch, const Sizes& sizes)
-      : site_(site), batch_(batch), output_(output), sizes_(sizes) {
-    const std::string_view call = site.call();
+  Scratch(const CallContext& context, const MutableTensorView& output, Batch& batch,
+          const Sizes& sizes)
+      : context_(context), batch_(batch), output_(output), sizes_(sizes) {
+    const std::string_view call = context.call();
     batch.limit("max_input_seq_len", sizes.max_length, false);
     check_at_least({call, "num_heads"}, sizes.heads, 1);
     check_at_least({call, "kv_dim"}, sizes.kv_dim, 1);
@@ -49,7 +50,7 @@ class Scratch {
 
   /// Checks the tensors of `tokens`, and gives the move that lays them out.
   [[nodiscard]] Move place(Tokens tokens, Named k, Named v, Named k_pe) const {
-    const std::string_view call = site_.call();
+    const std::string_view call = context_.call();
     const int64_t rows = batch_.rows(tokens, k.view);
     for (const Named& part : {k, v}) {
       check_shape({call, part.name}, part.view, {rows, sizes_.heads, sizes_.kv_dim},
@@ -57,7 +58,7 @@ class Scratch {
     }
     check_shape({call, k_pe.name}, k_pe.view, {rows, sizes_.rope_dim}, "[tokens, rope_dim]");
     for (const Named& part : {k, v, k_pe}) check_dtype({call, part.name}, part.view, output_.dtype);
-    site_.check_data({{"output", output_}}, {k, v, k_pe});
+    context_.check_data({{"output", output_}}, {k, v, k_pe});
     if (rows == 0 || blocks_ == 0 || batch_.size() == 0) return {};
 
     const auto per_head = [](const TensorView& view) {
@@ -70,7 +71,7 @@ class Scratch {
     Move move{{{per_head(k.view), plane(0, 0), {sizes_.heads, 1, sizes_.kv_dim}},
                {repeated, plane(0, sizes_.kv_dim), {sizes_.heads, 1, sizes_.rope_dim}},
                {per_head(v.view), plane(1, 0), {sizes_.heads, 1, sizes_.kv_dim}}}};
-    if (!site_.is_cpu()) return move;
+    if (!context_.is_cpu()) return move;
     const int64_t size = sizes_.block_size;
     for_each_block(batch_.stretches(tokens), size, [&](int64_t request, Stretch piece) {
       const int64_t block = request * 2 * blocks_ + piece.position / size;
@@ -80,7 +81,8 @@ class Scratch {
   }
 
   void run(Tokens tokens, Move move) const {
-    site_.run(std::move(move), PlaneRoute{batch_.moving(tokens), 2 * blocks_, sizes_.block_size});
+    context_.run(std::move(move),
+                 PlaneRoute{batch_.moving(tokens), 2 * blocks_, sizes_.block_size});
   }
 
  private:
@@ -90,7 +92,7 @@ class Scratch {
     return {address(planes_, 0, index, 0, 0, 0, first), planes_.dtype, s[2], s[4], {s[3], 0, 1}};
   }
 
-  const Site& site_;
+  const CallContext& context_;
   Batch& batch_;
   MutableTensorView output_;
   Sizes sizes_;
@@ -105,10 +107,10 @@ void set_paged_kv_cache_for_mla(const MutableTensorView& output, const TensorVie
                                 const TensorView& cu_seq_lens, int64_t max_input_seq_len,
                                 int64_t num_heads, int64_t kv_dim, int64_t rope_dim,
                                 int64_t kv_cache_tokens_per_block, const Options& options) {
-  Site site("set_paged_kv_cache_for_mla", {"output", output}, options);
-  Batch batch(site, "num_requests", num_requests, nullptr, &cu_seq_lens);
+  CallContext context("set_paged_kv_cache_for_mla", {"output", output}, options);
+  Batch batch(context, "num_requests", num_requests, nullptr, &cu_seq_lens);
   const Scratch scratch(
-      site, output, batch,
+      context, output, batch,
       {max_input_seq_len, num_heads, kv_dim, rope_dim, kv_cache_tokens_per_block});
   scratch.run(Tokens::kNew, scratch.place(Tokens::kNew, {"k", k}, {"v", v}, {"k_pe", k_pe}));
 }
@@ -121,10 +123,10 @@ void set_paged_kv_cache_v2_for_mla(const MutableTensorView& output, const Tensor
                                    const TensorView& cu_seq_lens, int64_t max_input_seq_len,
                                    int64_t num_heads, int64_t kv_dim, int64_t rope_dim,
                                    int64_t kv_cache_tokens_per_block, const Options& options) {
-  Site site("set_paged_kv_cache_v2_for_mla", {"output", output}, options);
-  Batch batch(site, "num_requests", num_requests, &cu_ctx_cached_kv_lens, &cu_seq_lens);
+  CallContext context("set_paged_kv_cache_v2_for_mla", {"output", output}, options);
+  Batch batch(context, "num_requests", num_requests, &cu_ctx_cached_kv_lens, &cu_seq_lens);
   const Scratch scratch(
-      site, output, batch,
+      context, output, batch,
       {max_input_seq_len, num_heads, kv_dim, rope_dim, kv_cache_tokens_per_block});
   Move cached = scratch.place(Tokens::kCached, {"cached_k", cached_k}, {"cached_v", cached_v},
                               {"cached_k_pe", cached_k_pe});

@@ -8,7 +8,7 @@
 
 #include "base/check.h"
 #include "ops/arguments.h"
-#include "ops/site.h"
+#include "ops/call_context.h"
 #include "pagedkv/ops.h"
 
 namespace pagedkv::ops {
@@ -137,11 +137,11 @@ void scatter(const Scatter& how, const TensorView& key, const TensorView& value,
   const std::string_view call = how.call;
   const Half k = keys(call, how.key_layout);
   const Half v = values(call, how.value_layout);
-  Site site(call, {"key_cache", key_cache}, options);
+  CallContext context(call, {"key_cache", key_cache}, options);
   const auto float8 = float8_named(call, kv_cache_dtype);
   const auto k_rows = paged_rows(k, key_cache);
   const auto v_rows = paged_rows(v, value_cache);
-  const Indexes mapping = site.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
+  const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
   const std::vector<int64_t> slots = read_slots(call, mapping, k_rows, v_rows);
   if (const auto repeat = find_repeat(slots)) {
     fail(call, ": slot_mapping[", repeat->second, "] is ", slots[repeat->second],
@@ -155,16 +155,16 @@ void scatter(const Scatter& how, const TensorView& key, const TensorView& value,
     if (float8) {
       made.to.dtype = *float8;
       made.scaling = Scaling::kDivide;
-      site.read_scales(half.scale, scale, made);
+      context.read_scales(half.scale, scale, made);
     }
     return made;
   };
   Move move{
       {part(k, key, key_cache, k_rows, k_scale), part(v, value, value_cache, v_rows, v_scale)}};
-  site.check_data({{"key_cache", key_cache}, {"value_cache", value_cache}},
-                  {{"key", key}, {"value", value}});
+  context.check_data({{"key_cache", key_cache}, {"value_cache", value_cache}},
+                     {{"key", key}, {"value", value}});
 
-  if (site.is_cpu()) {
+  if (context.is_cpu()) {
     move.runs.reserve(slots.size());
     for (int64_t token = 0; const int64_t slot : slots) {
       if (slot >= 0) move.add({{0, token}, place_of(slot, k_rows.block_size), 1});
@@ -175,7 +175,7 @@ void scatter(const Scatter& how, const TensorView& key, const TensorView& value,
       std::ranges::sort(move.runs, {}, [](const RowRun& run) { return run.to.block; });
     }
   }
-  site.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, true});
+  context.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, true});
 }
 
 }  // namespace
@@ -204,11 +204,11 @@ void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value
   const std::string_view call = "reconstruct_from_cache";
   const Half k = keys(call, Layout::kSplitKey);
   const Half v = values(call, Layout::kSplitValue);
-  Site site(call, {"key_cache", key_cache}, options);
+  CallContext context(call, {"key_cache", key_cache}, options);
   const auto float8 = float8_named(call, kv_cache_dtype);
   const auto k_rows = paged_rows(k, key_cache);
   const auto v_rows = paged_rows(v, value_cache);
-  const Indexes mapping = site.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
+  const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
   const std::vector<int64_t> slots = read_slots(call, mapping, k_rows, v_rows);
 
   const auto part = [&](const Half& half, const MutableTensorView& tokens, const TensorView& cache,
@@ -218,16 +218,16 @@ void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value
     if (float8) {
       made.from.dtype = *float8;
       made.scaling = Scaling::kMultiply;
-      site.read_scales(half.scale, scale, made);
+      context.read_scales(half.scale, scale, made);
     }
     return made;
   };
   Move move{
       {part(k, key, key_cache, k_rows, k_scale), part(v, value, value_cache, v_rows, v_scale)}};
-  site.check_data({{"key", key}, {"value", value}},
-                  {{"key_cache", key_cache}, {"value_cache", value_cache}});
+  context.check_data({{"key", key}, {"value", value}},
+                     {{"key_cache", key_cache}, {"value_cache", value_cache}});
 
-  if (site.is_cpu()) {
+  if (context.is_cpu()) {
     move.runs.reserve(slots.size());
     for (int64_t token = 0; const int64_t slot : slots) {
       const RowPlace from =
@@ -237,7 +237,7 @@ void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value
     }
     std::ranges::sort(move.runs, {}, [](const RowRun& run) { return run.from.block; });
   }
-  site.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, false});
+  context.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, false});
 }
 
 }  // namespace pagedkv::ops

@@ -1,13 +1,11 @@
 pagedkv_add_sources(
   digest.cpp
-  directory.cpp
+  directory/ledger.cpp
+  directory/store.cpp
   escape.cpp
-  file.cpp
-  inspect.cpp
-  ledger.cpp
-  record.cpp
-  safetensors.cpp
-  spill_file.cpp
+  record/inspect.cpp
+  record/record.cpp
+  record/safetensors.cpp
 )
 
 if(PAGEDKV_VALKEY)

@@ -11,12 +11,12 @@ namespace pagedkv {
 
 using Digest = std::array<std::byte, 32>;
 
-/// SHA-256 of the parts, one after another. For names that nobody can make collide.
+/// SHA-256 of the parts, one after another. It makes store keys, which must resist collisions.
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts);
 
 std::string to_hex(std::span<const std::byte> bytes);
 
-/// XXH3, 64 bits. For damage.
+/// XXH3 with 64 bits. It detects accidental damage, not tampering.
 uint64_t checksum(std::span<const std::byte> bytes);
 
 template <class Container>

@@ -10,7 +10,7 @@
 
 namespace pagedkv {
 
-/// The statuses of one call to a store. Each key has failed until it is set.
+/// The statuses of one call to a store. A key counts as failed until its status is set.
 class Outcomes {
  public:
   explicit Outcomes(size_t keys) : statuses_(keys, Store::Status::kFailed) {}
@@ -18,11 +18,11 @@ class Outcomes {
   void set(size_t index, Store::Status status) { statuses_[index] = status; }
 
   /// Keeps the first reason for a failure.
-  void note(const IoError& error) {
+  void note_error(const IoError& error) {
     if (!reason_) reason_ = error;
   }
 
-  /// Throws that reason if every key failed.
+  /// Returns the statuses, or throws the first reason if every key failed.
   std::vector<Store::Status> finish() && {
     const auto failed = std::ranges::count(statuses_, Store::Status::kFailed);
     if (reason_ && failed > 0 && failed == std::ssize(statuses_)) throw IoError(*reason_);

@@ -3,7 +3,7 @@
 
 #include "model/model.h"
 #include "pagedkv/cache.h"
-#include "store/record.h"
+#include "store/record/record.h"
 
 namespace pagedkv {
 

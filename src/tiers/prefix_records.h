@@ -9,7 +9,7 @@
 
 #include "pagedkv/sequence.h"
 #include "store/digest.h"
-#include "store/record.h"
+#include "store/record/record.h"
 #include "tiers/transfer.h"
 
 namespace pagedkv {

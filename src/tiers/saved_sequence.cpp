@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/check.h"
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 #include "store/digest.h"
 #include "tiers/identity.h"
 

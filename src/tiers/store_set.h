@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "pagedkv/store.h"
-#include "store/record.h"
+#include "store/record/record.h"
 
 namespace pagedkv {
 

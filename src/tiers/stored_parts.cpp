@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv {
 namespace {

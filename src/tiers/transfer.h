@@ -12,7 +12,7 @@
 #include "pagedkv/executor.h"
 #include "pages/arrival.h"
 #include "pages/books.h"
-#include "store/record.h"
+#include "store/record/record.h"
 
 namespace pagedkv {
 

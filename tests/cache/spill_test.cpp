@@ -16,7 +16,8 @@
 #include <thread>
 
 #include "cache/setups.h"
-#include "store/file.h"
+#include "platform/file.h"
+#include "platform/file_calls.h"
 
 namespace pagedkv::test {
 namespace {
@@ -344,7 +345,7 @@ TEST_F(Spilling, RefusesBadOptions) {
   options.spill->directory = "";
   EXPECT_THROW((void)Cache(options), InvalidArgument);
   fs::create_directories(directory);
-  options.spill->directory = File(directory / "file", O_CREAT | O_RDWR).path();
+  options.spill->directory = File::open_or_create(directory / "file").path();
   EXPECT_THROW((void)Cache(options), IoError);
 }
 

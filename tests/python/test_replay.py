@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pty
@@ -8,6 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from command import PROGRAM, run, run_json
+from pagedkv import InvalidArgument
+from pagedkv._sizes import parse_size
 
 LLAMA = {
     "num_hidden_layers": 32,
@@ -102,6 +105,11 @@ def test_token_hits_are_rounded_up_to_blocks(save):
         lambda text: text.encode("utf-8-sig"),
         lambda text: ("\ufeff" + text).encode("utf-16-le"),
         lambda text: ("\ufeff" + text).encode("utf-16-be"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-32"),
+        lambda text: text.replace("{", "\ufeff{"),
+        lambda text: text.replace("{", "\ufeff{").encode("utf-16-be"),
+        lambda text: text.replace("{", '{"cut": "\ud83d", ').encode("utf-16", "surrogatepass"),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: "\n" + text.replace("\n", "\n \t\n"),
@@ -113,6 +121,30 @@ def test_token_hits_are_rounded_up_to_blocks(save):
 def test_files_as_people_save_them(save, change):
     text = lines(conversations(30))
     assert replay(save(change(text), "changed.jsonl")) == replay(save(text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_text_outside_ascii_is_kept(save, encoding):
+    word = "Zoë, 東京 🙂"
+    trace = save(json.dumps({"tokens": [word]}, ensure_ascii=False).encode(encoding))
+    assert json.dumps(word) in replay(trace, status=1)["error"]
+
+
+def test_a_message_quotes_no_half_character(save):
+    done = run("replay", save("{“tokens”: [1]}"), "--capacity-blocks", "9", status=1)
+    assert "not valid JSON: column 2" in done.stderr
+
+
+@pytest.mark.parametrize("size", [4095, 4096, 4097])
+def test_a_file_may_end_anywhere_in_the_buffer(save, size):
+    line = '{"tokens": [1]}'
+    assert replay(save(line.rjust(size))) == replay(save(line))
+    assert "zero byte" in replay(save((line + "\0").rjust(size)), status=1)["error"]
+
+
+def test_a_compressed_trace_is_pointed_out(save):
+    trace = save(gzip.compress(lines(conversations(3)).encode()))
+    assert "zcat" in replay(trace, status=1)["error"]
 
 
 @pytest.mark.parametrize("name", [["-"], []])
@@ -161,8 +193,9 @@ def test_a_bad_option_is_named(save, options, named):
     assert named.split(",")[-1] in run_json("replay", save(""), *options, status=2)["error"]
 
 
-def test_an_empty_trace_is_pointed_out(save):
-    assert "no requests" in run("replay", save("\n"), "--capacity-blocks", "9").stderr
+@pytest.mark.parametrize("content", ["\n", "", "".encode("utf-8-sig"), "".encode("utf-16")])
+def test_an_empty_trace_is_pointed_out(save, content):
+    assert "no requests" in run("replay", save(content), "--capacity-blocks", "9").stderr
 
 
 def test_a_trace_that_cannot_be_read(tmp_path):
@@ -185,6 +218,45 @@ def test_sizes_from_a_model(save, config, options, token_bytes):
     rows = run_json("replay", save(""), "--memory", "8GiB,1.5 TB", "--model", model, *options)
     expected = [size // (512 * token_bytes) for size in (8 << 30, 15 * 10**11)]
     assert [row["capacity_blocks"] for row in rows] == expected
+
+
+def test_python_and_the_command_read_sizes_alike(save):
+    sizes = {
+        "8GiB": 8 << 30,
+        " 1.5 gib ": 3 << 29,
+        "8 G i B": 8 << 30,
+        "0.1TiB": 2**40 // 10,
+        "16.06MB": 16_060_000,  # In floating point it comes to one byte less.
+        "0012345678.9b": 12_345_678,
+        "9000kB": 9_000_000,
+        ".5GB": 500_000_000,
+        "5.GB": 5 * 10**9,
+        "1e9": 10**9,
+        "2.5E+3MiB": 2500 << 20,
+        "125e-4TB": 125 * 10**8,
+    }
+    model = save(json.dumps(LLAMA | {"num_hidden_layers": 1}), "config.json")
+    rows = run_json("replay", save(""), "--memory", ",".join(sizes), "--model", model)
+    assert [row["memory_bytes"] for row in rows] == list(sizes.values())
+    assert [parse_size(text, "size") for text in sizes] == list(sizes.values())
+
+
+@pytest.mark.parametrize(
+    "text", ["GiB", ".", "4G", "4PB", "-1GB", "1.2.3GB", "1e", "1e99999", "inf", "8388608TiB"]
+)
+def test_python_and_the_command_refuse_sizes_alike(save, text):
+    model = save(json.dumps(LLAMA), "config.json")
+    error = run_json("replay", save(""), f"--memory={text}", "--model", model, status=2)["error"]
+    assert f'--memory has "{text}"' in error
+    with pytest.raises(InvalidArgument, match="powers of 1024"):
+        parse_size(text, "size")
+
+
+def test_nan_and_infinity_are_replaced_only_outside_strings(save):
+    config = LLAMA | {"a": '\\"', "b": "\\", "eps": -float("inf"), "torch_dtype": "NaN Infinity é"}
+    model = save(json.dumps(config, ensure_ascii=False), "config.json")
+    error = run_json("replay", save(""), "--memory", "8GiB", "--model", model, status=2)["error"]
+    assert error.startswith('the format is "NaN Infinity é"; give --format one of float32, float16')
 
 
 @pytest.mark.parametrize(

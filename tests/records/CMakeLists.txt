@@ -10,8 +10,8 @@ if(PAGEDKV_CLANG)
             -fno-sanitize=vptr -fno-sanitize-recover=all)
   list(TRANSFORM PAGEDKV_HEADER_DIRS PREPEND -idirafter OUTPUT_VARIABLE libraries)
   set(objects "")
-  foreach(source IN ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/fuzzer ${src}/store/record
-          ${src}/store/safetensors ${src}/tiers/identity ${src}/tiers/saved_sequence
+  foreach(source IN ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/fuzzer ${src}/store/record/record
+          ${src}/store/record/safetensors ${src}/tiers/identity ${src}/tiers/saved_sequence
           ${src}/tiers/transfer ${src}/pages/arrival ${src}/pages/prefix_index)
     cmake_path(GET source FILENAME name)
     list(APPEND objects ${name}.o)

@@ -7,7 +7,7 @@
 
 #include "records/fixtures.h"
 #include "store/digest.h"
-#include "store/record.h"
+#include "store/record/record.h"
 
 namespace pagedkv::test {
 namespace {

@@ -4,9 +4,9 @@
 #include <csignal>
 
 #include "cache/setups.h"
+#include "platform/file_calls.h"
 #include "records/fixtures.h"
 #include "records/fuzzer.h"
-#include "store/file.h"
 
 namespace pagedkv::test {
 namespace {

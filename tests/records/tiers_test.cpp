@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "cache/setups.h"
+#include "platform/file_calls.h"
 #include "records/fixtures.h"
-#include "store/file.h"
 
 namespace pagedkv::test {
 namespace {

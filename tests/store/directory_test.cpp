@@ -12,7 +12,8 @@
 
 #include "pagedkv/error.h"
 #include "pagedkv/store.h"
-#include "store/file.h"
+#include "platform/file.h"
+#include "platform/file_calls.h"
 
 namespace pagedkv {
 namespace {

@@ -5,13 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "backend/cpu/arena.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/rows.h"
 #include "backend/cpu/runner.h"
 #include "backend/cpu/scratch.h"
-#include "base/thread_pool.h"
 #include "base/views.h"
+#include "platform/arena.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {

@@ -5,9 +5,9 @@
 #include <span>
 
 #include "backend/backend.h"
-#include "backend/cpu/arena.h"
 #include "model/model.h"
 #include "pagedkv/executor.h"
+#include "platform/arena.h"
 
 namespace pagedkv::cpu {
 

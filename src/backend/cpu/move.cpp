@@ -10,7 +10,7 @@
 
 #include "backend/cpu/move_kernels.h"
 #include "base/dtype.h"
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {

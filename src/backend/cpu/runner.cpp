@@ -11,8 +11,8 @@
 #include "backend/cpu/schedule.h"
 #include "backend/cpu/scratch.h"
 #include "base/check.h"
-#include "base/thread_pool.h"
 #include "base/views.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {

@@ -1,19 +1,22 @@
 #include "lines.h"
 
-#include <sys/stat.h>
+#include <rapidjson/encodedstream.h>
 
-#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
 
+#include "../system.h"
 #include "pagedkv/error.h"
 
 namespace pagedkv::cli {
 namespace {
 
-constexpr int kByteOrderMark = 0xfeff;
+constexpr char32_t kByteOrderMark = 0xfeff;
+constexpr char32_t kReplacementCharacter = 0xfffd;
+constexpr char32_t kFirstByteOfGzip = 0x1f;
 
 [[noreturn]] void cannot_read(const std::string& name) {
   const int code = errno;
@@ -22,55 +25,107 @@ constexpr int kByteOrderMark = 0xfeff;
 
 int leave_open(std::FILE* /*file*/) { return 0; }
 
+/// A string as a RapidJSON output stream.
+struct StringSink {
+  void Put(char byte) { text += byte; }
+  std::string& text;
+};
+
 }  // namespace
+
+/// A file as a RapidJSON byte stream. RapidJSON's own cannot tell a zero byte from the end of the
+/// file, and ignores read errors.
+class ByteStream {
+ public:
+  using Ch = char;
+
+  ByteStream(std::FILE* file, const std::string& name) : file_(file), name_(name) { refill(); }
+
+  /// The first four bytes, before any is taken. A shorter file is padded with zeros.
+  [[nodiscard]] const char* Peek4() const { return buffer_.data(); }
+
+  /// Returns 0 past the end.
+  char Take() {
+    if (next_ == size_) refill();
+    return past_end() ? '\0' : buffer_[next_++];
+  }
+
+  [[nodiscard]] bool past_end() const { return size_ == 0; }
+
+ private:
+  void refill() {
+    next_ = 0;
+    size_ = std::feof(file_) != 0 ? 0 : std::fread(buffer_.data(), 1, buffer_.size(), file_);
+    if (std::ferror(file_) != 0) cannot_read(name_);
+  }
+
+  std::FILE* file_;
+  const std::string& name_;
+  std::array<char, 4096> buffer_{};
+  size_t next_ = 0;
+  size_t size_ = 0;
+};
+
+/// The characters of a file. RapidJSON finds the encoding, and decodes.
+class LineReader::Decoder {
+ public:
+  Decoder(std::FILE* file, const std::string& name) : bytes_(file, name), units_(bytes_) {}
+
+  [[nodiscard]] bool at_end() const { return units_.Peek() == 0 && bytes_.past_end(); }
+
+  char32_t next() {
+    if (units_.Peek() < 0x80) return units_.Take();
+    unsigned character = 0;
+    return rapidjson::AutoUTF<unsigned>::Decode(*this, &character) ? character
+                                                                   : kReplacementCharacter;
+  }
+
+  // What `Decode` reads from. It gets no ASCII, so a broken character cannot swallow the quote or
+  // the line ending that follows it.
+  using Ch = unsigned;
+  [[nodiscard]] rapidjson::UTFType GetType() const { return units_.GetType(); }
+  unsigned Take() { return units_.Peek() < 0x80 ? 0 : units_.Take(); }
+
+ private:
+  ByteStream bytes_;
+  rapidjson::AutoUTFInputStream<unsigned, ByteStream> units_;
+};
 
 LineReader::LineReader(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
       file_(path == "-" ? stdin : std::fopen(path.c_str(), "rb"),
             path == "-" ? leave_open : std::fclose) {
   if (file_ == nullptr) cannot_read(name_);
+  decoder_ = std::make_unique<Decoder>(file_.get(), name_);
 }
 
-int LineReader::next_unit() {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread owns the file.
-  const auto next_byte = [&] { return getc_unlocked(file_.get()); };
-  const int first = next_byte();
-  if (encoding_ == Encoding::kUnknown) {
-    encoding_ = Encoding::kUtf8;
-    if (first == 0xff) encoding_ = Encoding::kUtf16Little;
-    if (first == 0xfe) encoding_ = Encoding::kUtf16Big;
-    if (first == 0x1f) refuse("the file looks compressed; pipe it in through zcat");
-  }
-  if (encoding_ == Encoding::kUtf8 || first == EOF) return first;
-  const int second = next_byte();
-  if (second == EOF) return '?';
-  return encoding_ == Encoding::kUtf16Little ? second << 8 | first : first << 8 | second;
-}
+LineReader::~LineReader() = default;
 
 bool LineReader::read_line(std::string& line) {
   line.clear();
   ++number_;
-  for (int unit = next_unit(); unit != EOF; unit = next_unit()) {
-    if (std::exchange(after_return_, unit == '\r') && unit == '\n') continue;
-    if (unit == '\n' || unit == '\r') return true;
-    if (line.size() == kMaxLineMiB << 20) {
+  StringSink sink{line};
+  size_t length = 0;  // In characters, which may take more bytes in UTF-8 than in the file.
+  while (!decoder_->at_end()) {
+    const char32_t character = decoder_->next();
+    if (std::exchange(after_return_, character == '\r') && character == '\n') continue;
+    if (character == '\n' || character == '\r') return true;
+    if (character == kFirstByteOfGzip && number_ == 1 && line.empty()) {
+      refuse("the file looks compressed; pipe it in through zcat");
+    }
+    if (length++ == kMaxLineMiB << 20) {
       refuse("it is longer than the limit of " + std::to_string(kMaxLineMiB) +
              " MiB; put each request on a line of its own");
     }
-    if (unit == 0) refuse("it holds a zero byte; give a text file");
-    if (unit != kByteOrderMark)
-      line += static_cast<char>(encoding_ != Encoding::kUtf8 && unit > 0x7f ? '?' : unit);
+    if (character == 0) refuse("it holds a zero byte; give a text file");
+    // Files that were joined have a byte order mark at the start of each.
+    if (character != kByteOrderMark) rapidjson::UTF8<>::Encode(sink, character);
   }
-  if (std::ferror(file_.get()) != 0) cannot_read(name_);
   return !line.empty();
 }
 
 bool LineReader::next(std::string& line) {
   while (read_line(line)) {
-    // Files that were joined have a byte order mark at the start of each.
-    if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
-    std::ranges::replace_if(
-        line, [](unsigned char byte) { return byte > 0x7f; }, '?');
     if (line.find_first_not_of(" \t") != std::string::npos) return true;
   }
   return false;
@@ -81,11 +136,9 @@ void LineReader::refuse(const std::string& cause) const {
 }
 
 std::optional<double> LineReader::progress() const {
-  struct stat status {};
-  if (fstat(fileno(file_.get()), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0) {
-    return std::nullopt;
-  }
-  return static_cast<double>(std::ftell(file_.get())) / static_cast<double>(status.st_size);
+  const int64_t size = size_of_file(file_.get());
+  if (size == 0) return std::nullopt;
+  return static_cast<double>(std::ftell(file_.get())) / static_cast<double>(size);
 }
 
 }  // namespace pagedkv::cli

@@ -1,14 +1,13 @@
 #include "model_config.h"
 
-#include <algorithm>
-#include <array>
 #include <filesystem>
 #include <initializer_list>
 #include <optional>
 #include <string_view>
 #include <utility>
 
-#include "../report.h"
+#include "../json.h"
+#include "base/format.h"
 #include "lines.h"
 #include "pagedkv/error.h"
 
@@ -17,17 +16,24 @@ namespace {
 
 using Names = std::initializer_list<const char*>;
 
-constexpr auto kFormats = std::to_array<std::pair<std::string_view, Format>>({
-    {"float32", Format::kFloat32},
-    {"float16", Format::kFloat16},
-    {"bfloat16", Format::kBFloat16},
-    {"float8_e4m3", Format::kFloat8E4M3},
-    {"float8_e5m2", Format::kFloat8E5M2},
-    {"int8", Format::kInt8},
-    {"int4", Format::kInt4},
-});
+/// Python writes NaN and Infinity, which are not JSON. Each becomes a number of the same length, so
+/// that the columns in error messages stay right. Strings are left as they are.
+void replace_non_finite(std::string& text) {
+  using Replacement = std::pair<std::string_view, std::string_view>;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string) {
+      if (text[at] == '\\') ++at;
+      continue;
+    }
+    for (const auto& [word, number] : {Replacement{"Infinity", "1.00e300"}, {"NaN", "0.5"}}) {
+      if (text.compare(at, word.size(), word) == 0) text.replace(at, word.size(), number);
+    }
+  }
+}
 
-/// The file as JSON text, with each line where it was.
+/// The file as JSON text. Blank lines are put back, so that the parser's line numbers are right.
 std::string read_text(const std::string& path) {
   std::string text;
   LineReader lines(path);
@@ -36,13 +42,7 @@ std::string read_text(const std::string& path) {
     text.append(lines.number() - number, '\n').append(line);
     number = lines.number();
   }
-  // Python writes these, which are not JSON.
-  using Replacement = std::pair<std::string_view, std::string_view>;
-  for (const auto& [word, valid] : {Replacement{"Infinity", "1.00e300"}, {"NaN", "0.5"}}) {
-    for (size_t at = 0; (at = text.find(word, at)) != std::string::npos;) {
-      text.replace(at, word.size(), valid);
-    }
-  }
+  replace_non_finite(text);
   return text;
 }
 
@@ -58,7 +58,7 @@ class Config {
       all_ = Json::parse(text);
     } catch (const Json::exception& error) {
       const std::string_view what = error.what();
-      refuse("is not valid JSON: " + std::string(what.substr(what.find(' ') + 1, 160)));
+      refuse("is not valid JSON: " + excerpt(what.substr(what.find(' ') + 1)));
     }
     if (!all_.is_object()) refuse("is not a JSON object; give the model's config.json");
     for (const char* name : {"text_config", "llm_config", "language_config"}) {
@@ -124,12 +124,9 @@ Format format_of(const Config& config, std::string name) {
     const Json* dtype = config.find({"dtype", "torch_dtype"});
     name = dtype != nullptr && dtype->is_string() ? dtype->get<std::string>() : "float16";
   }
-  std::string known;
-  for (const auto& [candidate, format] : kFormats) {
-    if (name == candidate) return format;
-    known += (known.empty() ? "" : ", ") + std::string(candidate);
-  }
-  throw InvalidArgument("the format is \"" + name + "\"; give --format one of " + known);
+  if (const std::optional<Format> format = parse_format(name)) return *format;
+  throw InvalidArgument("the format is \"" + name + "\"; give --format one of " +
+                        format_names("", ", "));
 }
 
 Layer layer_of(const Config& config) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max();
 
-constexpr int64_t kIdBytes = 8;  // A key and a value of the layer below.
+constexpr int64_t kIdBytes = 8;  // One key and one value of the layer in `make_cache`.
 
 Cache make_cache(std::optional<int64_t> blocks, int64_t pages_per_block, int64_t ids_per_page) {
   const int64_t pages =
@@ -30,8 +30,8 @@ Player::Player(std::optional<int64_t> capacity_blocks, int64_t page_size, bool b
 
 std::span<const Token> Player::prompt_of(const Request& request) {
   if (!request.by_block) return request.ids;
-  // One id more than the request has, since a hit never includes the last.
-  prompt_.assign(std::min(parts(request.tokens, page_size_), cache_.page_count()) + 1, 0);
+  // The prompt gets one id more than the request has, since a hit never includes the last id.
+  prompt_.assign(std::min(ceil_div(request.tokens, page_size_), cache_.page_count()) + 1, 0);
   for (int64_t page = 0; page + 1 < std::ssize(prompt_); ++page) {
     prompt_[page] = request.ids[page * page_size_ / kBlockTokens];
   }
@@ -42,12 +42,12 @@ void Player::play(const Request& request) {
   const std::span<const Token> prompt = prompt_of(request);
   Sequence sequence = cache_.sequence(prompt);
   const int64_t hit = sequence.length();
-  outcome_.hit_blocks += parts(hit * tokens_per_id_, kBlockTokens);
-  outcome_.total_blocks += parts(request.tokens, kBlockTokens);
+  counts_.hit_blocks += ceil_div(hit * tokens_per_id_, kBlockTokens);
+  counts_.total_blocks += ceil_div(request.tokens, kBlockTokens);
 
-  // Of a request that is larger than the cache, the head stays.
+  // A request that is larger than the cache keeps only its first tokens.
   const int64_t tokens = std::min(request.tokens, cache_.page_count() * page_size_);
-  const int64_t count = parts(tokens, tokens_per_id_) - hit;
+  const int64_t count = ceil_div(tokens, tokens_per_id_) - hit;
   if (count == 0) return;
   const Append append{.sequence = &sequence, .tokens = prompt.subspan(hit, count)};
   Step step = cache_.step({&append, 1});
@@ -59,20 +59,21 @@ void Player::play(const Request& request) {
   }
 }
 
-Outcome Player::finish() {
+ReplayCounts Player::finish() {
   const Stats stats = cache_.stats();
   const int64_t held_pages = stats.cached_bytes / (stats.page_size * kIdBytes);
-  // Pages that were freed are handed out before new ones, so a step for as many names them.
+  // Freed pages must not count as filled. They are handed out before new ones, so a step that takes
+  // that many pages reveals their ids.
   if (const int64_t freed = std::ssize(filled_) - held_pages; freed > 0) {
     Sequence probe = cache_.sequence();
     const Append append{.sequence = &probe, .count = freed * stats.page_size};
     for (const int32_t page : cache_.step({&append, 1}).page_table().indices) filled_.at(page) = 0;
   }
-  outcome_.evicted_pages = stats.evicted_pages;
-  outcome_.held_slots = held_pages * page_size_;
-  outcome_.unused_slots =
-      outcome_.held_slots - std::accumulate(filled_.begin(), filled_.end(), int64_t{0});
-  return outcome_;
+  counts_.evicted_pages = stats.evicted_pages;
+  counts_.held_slots = held_pages * page_size_;
+  counts_.unused_slots =
+      counts_.held_slots - std::accumulate(filled_.begin(), filled_.end(), int64_t{0});
+  return counts_;
 }
 
 }  // namespace pagedkv::cli

@@ -22,7 +22,7 @@ std::string rounded(double value, const char* unit) {
   return text.str();
 }
 
-std::string size_label(const Size& size) {
+std::string size_label(const Capacity& size) {
   if (!size.bytes) return std::to_string(size.blocks.value_or(0));
   const auto bytes = static_cast<double>(*size.bytes);
   if (bytes >= 0x1p40) return rounded(bytes / 0x1p40, " TiB");

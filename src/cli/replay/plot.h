@@ -3,12 +3,12 @@
 #include <iosfwd>
 #include <vector>
 
-#include "sizes.h"
+#include "capacities.h"
 
 namespace pagedkv::cli {
 
 struct Point {
-  Size size;
+  Capacity size;
   double hit_rate = 0;
 };
 

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <chrono>
 #include <cmath>
 #include <filesystem>
@@ -7,16 +5,17 @@
 #include <iostream>
 
 #include "../commands.h"
+#include "../system.h"
+#include "capacities.h"
 #include "pagedkv/error.h"
 #include "player.h"
 #include "plot.h"
-#include "sizes.h"
 #include "trace.h"
 
 namespace pagedkv::cli {
 namespace {
 
-/// One line on a terminal, gone at the end.
+/// Shows progress on one line of a terminal, and clears that line at the end.
 class Progress {
  public:
   Progress() = default;
@@ -38,29 +37,29 @@ class Progress {
   using Clock = std::chrono::steady_clock;
   static constexpr const char* kClearLine = "\r\x1b[K";
 
-  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  bool terminal_ = is_terminal(stderr);
   int64_t requests_ = 0;
   Clock::time_point due_;
 };
 
-/// All sizes at once, since a stream can be read only once.
-std::vector<Outcome> play(const ReplayOptions& options, const std::vector<Size>& sizes) {
+/// Replays the trace at every size in one pass, since a pipe can be read only once.
+std::vector<ReplayCounts> play(const ReplayOptions& options, const std::vector<Capacity>& sizes) {
   TraceReader trace(options.trace);
   Request request;
   bool more = trace.next(request);
-  if (!more) print_text({{"warning", "the trace has no requests"}}, std::cerr);
+  if (!more) print_text(Fields{{"warning", "the trace has no requests"}}, std::cerr);
   std::vector<Player> players;
   players.reserve(sizes.size());
-  for (const Size& size : sizes)
+  for (const Capacity& size : sizes)
     players.emplace_back(size.blocks, options.page_size, request.by_block);
   for (Progress progress; more; more = trace.next(request)) {
     progress.count_request(trace);
     for (Player& player : players) player.play(request);
   }
-  std::vector<Outcome> outcomes;
-  outcomes.reserve(players.size());
-  for (Player& player : players) outcomes.push_back(player.finish());
-  return outcomes;
+  std::vector<ReplayCounts> results;
+  results.reserve(players.size());
+  for (Player& player : players) results.push_back(player.finish());
+  return results;
 }
 
 double share(int64_t part, int64_t whole) {
@@ -68,16 +67,15 @@ double share(int64_t part, int64_t whole) {
   return std::round(1e4 * static_cast<double>(part) / static_cast<double>(whole)) / 1e4;
 }
 
-Json to_row(const Size& size, const Outcome& outcome) {
-  Json row;
-  if (size.bytes) row["memory_bytes"] = *size.bytes;
-  row["capacity_blocks"] = size.blocks ? Json(*size.blocks) : Json();
-  row["hit_blocks"] = outcome.hit_blocks;
-  row["total_blocks"] = outcome.total_blocks;
-  row["hit_rate"] = share(outcome.hit_blocks, outcome.total_blocks);
-  row["evicted_pages"] = outcome.evicted_pages;
-  row["unused_slots"] = outcome.unused_slots;
-  row["unused_share"] = share(outcome.unused_slots, outcome.held_slots);
+Fields to_row(const Capacity& size, const ReplayCounts& counts) {
+  Fields row{{"capacity_blocks", size.blocks ? Value(*size.blocks) : Value()},
+             {"hit_blocks", counts.hit_blocks},
+             {"total_blocks", counts.total_blocks},
+             {"hit_rate", share(counts.hit_blocks, counts.total_blocks)},
+             {"evicted_pages", counts.evicted_pages},
+             {"unused_slots", counts.unused_slots},
+             {"unused_share", share(counts.unused_slots, counts.held_slots)}};
+  if (size.bytes) row.insert(row.begin(), {"memory_bytes", *size.bytes});
   return row;
 }
 
@@ -89,20 +87,21 @@ Report replay(const ReplayOptions& options) {
       throw InvalidArgument("--plot is " + options.plot + ", which is an input; name a new file");
     }
   }
-  const std::vector<Size> sizes = resolve_sizes(options);
-  const std::vector<Outcome> outcomes = play(options, sizes);
-  Report report{Json::array()};
+  const std::vector<Capacity> sizes = resolve_capacities(options);
+  const std::vector<ReplayCounts> results = play(options, sizes);
+  List rows;
   std::vector<Point> points;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    report.fields.push_back(to_row(sizes[i], outcomes[i]));
-    points.push_back({sizes[i], share(outcomes[i].hit_blocks, outcomes[i].total_blocks)});
+    rows.emplace_back(to_row(sizes[i], results[i]));
+    points.push_back({sizes[i], share(results[i].hit_blocks, results[i].total_blocks)});
   }
+  Report report{rows};
   if (options.plot.empty()) return report;
   std::ofstream file(options.plot);
   draw_curve(points, file);
   if (!file.flush()) {
-    // The figures are still printed: a stream cannot be replayed again.
-    print_text({{"error", "cannot write the plot to " + options.plot + "; check its folder"}},
+    // The figures are still printed: a trace from a pipe cannot be replayed again.
+    print_text(Fields{{"error", "cannot write the plot to " + options.plot + "; check its folder"}},
                std::cerr);
     report.exit_code = kFailure;
   }

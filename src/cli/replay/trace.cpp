@@ -3,7 +3,7 @@
 #include <cmath>
 #include <string_view>
 
-#include "../report.h"
+#include "../json.h"
 
 namespace pagedkv::cli {
 namespace {
@@ -27,11 +27,11 @@ Json parse_object(const std::string& line, const LineReader& lines) {
   try {
     object = Json::parse(line);
   } catch (const Json::exception& error) {
-    // The library's own line number is always 1.
+    // The parser sees one line at a time, so the line number in its message is left out.
     const std::string_view what = error.what();
     const size_t column = what.find("column ");
     lines.refuse("not valid JSON: " +
-                 std::string(what.substr(column != what.npos ? column : what.find(' ') + 1, 160)) +
+                 excerpt(what.substr(column != what.npos ? column : what.find(' ') + 1)) +
                  "; each line must be one JSON object");
   }
   if (!object.is_object()) lines.refuse("it is " + describe(object) + ", not a JSON object");
@@ -56,7 +56,7 @@ int64_t input_length(const Json& object, int64_t blocks, const LineReader& lines
   const auto field = object.find("input_length");
   if (field == object.end()) return blocks * kBlockTokens;
   const int64_t length = to_integer(*field).value_or(-1);
-  if (length < 0 || length > blocks * kBlockTokens || parts(length, kBlockTokens) != blocks) {
+  if (length < 0 || length > blocks * kBlockTokens || ceil_div(length, kBlockTokens) != blocks) {
     lines.refuse("input_length is " + describe(*field) + ", but there are " +
                  std::to_string(blocks) +
                  " hash_ids; give one id for each 512 tokens, and one"

@@ -12,8 +12,7 @@ namespace pagedkv::cli {
 
 inline constexpr int64_t kBlockTokens = 512;
 
-/// How many parts of `size` hold `count`.
-inline int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
+inline int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 struct Request {
   bool by_block = false;  // Whether each id stands for a block, or for a token.
@@ -34,7 +33,7 @@ class TraceReader {
  private:
   LineReader lines_;
   std::string line_;
-  std::optional<bool> by_block_;  // The first line decides.
+  std::optional<bool> by_block_;  // The first line decides it for the whole trace.
 };
 
 }  // namespace pagedkv::cli

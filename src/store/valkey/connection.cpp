@@ -1,10 +1,5 @@
 #include "store/valkey/connection.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/socket.h>
-#include <sys/time.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <new>
@@ -12,6 +7,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "platform/socket.h"
 
 namespace pagedkv::valkey {
 namespace {
@@ -20,26 +16,26 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 constexpr size_t kChunk = 256 << 10;
-constexpr size_t kUnanswered = 64;  // The server keeps the replies to this many in memory.
+// The most commands that may await their replies, which the server has to keep in memory.
+constexpr size_t kMaxPending = 64;
 constexpr long long kLongestArray = 1 << 16;
 
-/// The time that a server may still keep us waiting. Bytes earn it back at 1 MB/s, so a large
-/// transfer can take as long as it needs, and a trickle cannot.
-class Patience {
+/// The time that a server may still keep us waiting. Each byte moved adds a microsecond, up to the
+/// full timeout. So a large transfer never times out at 1 MB/s or more, but a trickle does.
+class WaitBudget {
  public:
-  explicit Patience(milliseconds timeout) : full_(timeout), left_(timeout) {}
+  explicit WaitBudget(milliseconds timeout) : full_(timeout), left_(timeout) {}
 
-  void earn(size_t bytes) { left_ = std::min(full_, left_ + std::chrono::microseconds(bytes)); }
+  void credit(size_t bytes) { left_ = std::min(full_, left_ + std::chrono::microseconds(bytes)); }
 
-  /// Returns false if it ran out first.
-  bool wait(int descriptor, bool to_write) {
-    pollfd wanted{descriptor, static_cast<short>(to_write ? POLLIN | POLLOUT : POLLIN), 0};
+  /// Waits as `wait_for_socket` does. Returns false if the budget runs out first.
+  bool wait(int socket, bool or_written) {
     while (left_.count() > 0) {
       const auto start = Clock::now();
-      const auto limit = static_cast<int>(std::chrono::ceil<milliseconds>(left_).count());
-      const int ready = ::poll(&wanted, 1, limit);
+      const bool ready =
+          wait_for_socket(socket, or_written, std::chrono::ceil<milliseconds>(left_));
       left_ -= Clock::now() - start;
-      if (ready > 0) return true;
+      if (ready) return true;
     }
     return false;
   }
@@ -64,19 +60,18 @@ void append_command(std::string& outgoing, const Command& command) {
   outgoing.append(bytes, size);
 }
 
-bool would_block() { return errno == EAGAIN || errno == EWOULDBLOCK || errno == EINTR; }
-
 }  // namespace
 
 Connection::Connection(Address address, const Url& url)
     : address_(std::move(address)), timeout_(url.timeout), context_(nullptr, redisFree) {
   timeval limit{};
   limit.tv_sec = timeout_.count() / 1000;
-  limit.tv_usec = static_cast<suseconds_t>(timeout_.count() % 1000 * 1000);
+  limit.tv_usec = static_cast<int>(timeout_.count() % 1000 * 1000);
   context_.reset(redisConnectWithTimeout(address_.host.c_str(), address_.port, limit));
   if (!context_) throw std::bad_alloc();
-  if (context_->err != 0) give_up(context_->errstr, context_->err == REDIS_ERR_IO ? errno : 0);
-  ::fcntl(context_->fd, F_SETFD, FD_CLOEXEC);
+  if (context_->err != 0)
+    throw_io_error(context_->errstr, context_->err == REDIS_ERR_IO ? errno : 0);
+  close_on_exec(context_->fd);
   context_->reader->maxelements = kLongestArray;
   incoming_.resize(kChunk);
 
@@ -87,7 +82,8 @@ Connection::Connection(Address address, const Url& url)
       if (reply.type != REDIS_REPLY_ERROR) return;
       // The server's own words may repeat the password.
       const bool full = text_of(reply).starts_with("ERR max number of clients");
-      give_up(full ? "it has too many clients" : "it refused the user or the password", EACCES);
+      throw_io_error(full ? "it has too many clients" : "it refused the user or the password",
+                     EACCES);
     });
   }
   if (url.database != 0) {
@@ -95,29 +91,26 @@ Connection::Connection(Address address, const Url& url)
     const Command select{"SELECT", number};
     exchange({&select, 1}, [&](size_t, const redisReply& reply) {
       if (reply.type != REDIS_REPLY_ERROR) return;
-      give_up(concat("it refused database ", number, ": ", text_of(reply)), EINVAL);
+      throw_io_error(concat("it refused database ", number, ": ", text_of(reply)), EINVAL);
     });
   }
 }
 
-void Connection::give_up(std::string_view problem, int code) const {
+void Connection::throw_io_error(std::string_view problem, int code) const {
   throw IoError(concat("Valkey at ", address_.text(), ": ", problem), code);
 }
 
 size_t Connection::send(std::string_view bytes) const {
   if (bytes.empty()) return 0;
-  const ssize_t sent =
-      ::send(context_->fd, bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent >= 0) return sent;
-  if (would_block()) return 0;
-  const int code = errno;
-  give_up(std::generic_category().message(code), code);
+  const auto [count, error] = send_some(context_->fd, bytes);
+  if (error != 0) throw_io_error(std::generic_category().message(error), error);
+  return count;
 }
 
 size_t Connection::receive() {
-  const ssize_t count = ::recv(context_->fd, incoming_.data(), incoming_.size(), MSG_DONTWAIT);
-  if (count < 0 && would_block()) return 0;
-  if (count <= 0) give_up("the connection was closed", count == 0 ? ECONNRESET : errno);
+  const auto [count, error] = receive_some(context_->fd, incoming_);
+  if (error != 0) throw_io_error("the connection was closed", error);
+  if (count == 0) return 0;
   if (redisReaderFeed(context_->reader, incoming_.data(), count) != REDIS_OK) {
     throw std::bad_alloc();
   }
@@ -125,7 +118,7 @@ size_t Connection::receive() {
 }
 
 void Connection::exchange(std::span<const Command> commands, const OnReply& on_reply) {
-  Patience patience(timeout_);
+  WaitBudget budget(timeout_);
   std::string outgoing;
   size_t sent = 0;  // Bytes of `outgoing`.
   size_t asked = 0;
@@ -134,17 +127,17 @@ void Connection::exchange(std::span<const Command> commands, const OnReply& on_r
     if (sent == outgoing.size()) {
       outgoing.clear();
       sent = 0;
-      const size_t most = std::min(commands.size(), answered + kUnanswered);
+      const size_t most = std::min(commands.size(), answered + kMaxPending);
       while (asked < most && outgoing.size() < kChunk) append_command(outgoing, commands[asked++]);
     }
-    if (!patience.wait(context_->fd, sent < outgoing.size())) {
-      give_up(concat("no answer within ", timeout_.count(), " ms"), ETIMEDOUT);
+    if (!budget.wait(context_->fd, sent < outgoing.size())) {
+      throw_io_error(concat("no answer within ", timeout_.count(), " ms"), ETIMEDOUT);
     }
-    patience.earn(receive());
+    budget.credit(receive());
     while (answered < asked) {
       void* parsed = nullptr;
       if (redisReaderGetReply(context_->reader, &parsed) != REDIS_OK) {
-        give_up("its answer is not in Valkey's protocol", EPROTO);
+        throw_io_error("its answer is not in Valkey's protocol", EPROTO);
       }
       if (parsed == nullptr) break;
       const std::unique_ptr<void, void (*)(void*)> owner(parsed, freeReplyObject);
@@ -152,11 +145,11 @@ void Connection::exchange(std::span<const Command> commands, const OnReply& on_r
     }
     const size_t count = send(std::string_view(outgoing).substr(sent));
     sent += count;
-    patience.earn(count);
+    budget.credit(count);
   }
-  // The next exchange would take up in the middle of a command, or of a reply.
+  // With bytes left over, the next exchange would start in the middle of a command or a reply.
   if (sent < outgoing.size() || context_->reader->pos < context_->reader->len) {
-    give_up("it answered out of turn", EPROTO);
+    throw_io_error("it answered out of turn", EPROTO);
   }
 }
 

@@ -20,9 +20,10 @@ inline std::string_view text_of(const redisReply& reply) {
   return reply.str == nullptr ? std::string_view() : std::string_view(reply.str, reply.len);
 }
 
-/// One connection, for one thread at a time. hiredis connects and speaks the protocol. The bytes
-/// are moved here, since its own writes can raise SIGPIPE and have no deadline as a whole.
-/// Errors: IoError, with ETIMEDOUT for a slow server. After any exception it is of no more use.
+/// One connection, for one thread at a time. hiredis connects, formats commands and parses
+/// replies. This class moves the bytes, since hiredis's writes can raise SIGPIPE and have no
+/// overall deadline. Errors: IoError, with ETIMEDOUT for a slow server. Discard the connection
+/// after any exception.
 class Connection {
  public:
   /// Connects to `address`, logs in and selects the database as `url` says.
@@ -32,7 +33,7 @@ class Connection {
   void exchange(std::span<const Command> commands, const OnReply& on_reply);
 
  private:
-  [[noreturn]] void give_up(std::string_view problem, int code) const;
+  [[noreturn]] void throw_io_error(std::string_view problem, int code) const;
   /// Each returns the bytes moved, without waiting.
   size_t send(std::string_view bytes) const;
   size_t receive();

@@ -7,13 +7,13 @@ namespace pagedkv::valkey {
 namespace {
 
 constexpr size_t kIdleConnections = 8;
-constexpr int kRestFactor = 4;
+constexpr int kBackoffFactor = 4;
 
 }  // namespace
 
 std::unique_ptr<Connection> Node::take_idle() {
   const std::scoped_lock lock(mutex_);
-  if (failure_ && Clock::now() < rest_until_) throw IoError(*failure_);
+  if (failure_ && Clock::now() < backoff_until_) throw IoError(*failure_);
   if (idle_.empty()) return nullptr;
   std::unique_ptr<Connection> connection = std::move(idle_.back());
   idle_.pop_back();
@@ -29,7 +29,7 @@ void Node::exchange(std::span<const Command> commands, const OnReply& on_reply) 
   std::unique_ptr<Connection> connection = take_idle();
   const auto start = Clock::now();
   bool answered = false;
-  const OnReply noting = [&](size_t index, const redisReply& reply) {
+  const OnReply note_answer = [&](size_t index, const redisReply& reply) {
     answered = true;
     on_reply(index, reply);
   };
@@ -37,7 +37,7 @@ void Node::exchange(std::span<const Command> commands, const OnReply& on_reply) 
     const bool reused = connection != nullptr;
     try {
       if (!reused) connection = std::make_unique<Connection>(address_, url_);
-      connection->exchange(commands, noting);
+      connection->exchange(commands, note_answer);
       break;
     } catch (const IoError& error) {
       connection.reset();
@@ -47,7 +47,7 @@ void Node::exchange(std::span<const Command> commands, const OnReply& on_reply) 
       if (reused && !answered && error.code() != ETIMEDOUT) continue;
       const auto now = Clock::now();
       failure_ = error;
-      rest_until_ = now + kRestFactor * std::min<Clock::duration>(now - start, url_.timeout);
+      backoff_until_ = now + kBackoffFactor * std::min<Clock::duration>(now - start, url_.timeout);
       throw;
     }
   }

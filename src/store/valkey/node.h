@@ -22,7 +22,7 @@ class Node {
   const Address& address() const { return address_; }
 
   /// As Connection::exchange, for commands that can safely be repeated. After a failure, calls
-  /// fail at once for four times as long as that one took: a dead server costs little time.
+  /// fail at once for four times as long as that one took, so a dead server costs little time.
   void exchange(std::span<const Command> commands, const OnReply& on_reply);
 
   /// Closes the connections that are not in use.
@@ -31,7 +31,7 @@ class Node {
  private:
   using Clock = std::chrono::steady_clock;
 
-  /// Null if there is none. Throws the last failure while it rests.
+  /// Returns null if no connection is idle. Throws the last failure until the backoff has ended.
   std::unique_ptr<Connection> take_idle();
 
   const Address address_;
@@ -39,7 +39,7 @@ class Node {
   std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> idle_;
   std::optional<IoError> failure_;
-  Clock::time_point rest_until_;
+  Clock::time_point backoff_until_;
 };
 
 }  // namespace pagedkv::valkey

@@ -45,72 +45,75 @@ Router::Router(Url url) : url_(std::move(url)) {
 std::vector<Store::Status> Router::run(std::span<const Command> commands,
                                        const Interpret& interpret) {
   if (commands.empty()) return {};
-  refresh();
-  std::vector<Errand> errands;
+  refresh_map();
+  std::vector<RoutedCommand> routed;
   {
     const std::scoped_lock lock(mutex_);
     for (size_t i = 0; i < commands.size(); ++i) {
-      errands.push_back({i, owners_[slot_of(commands[i][1])], false});
+      routed.push_back({i, owners_[slot_of(commands[i][1])], false});
     }
   }
   Outcomes outcomes(commands.size());
-  for (int hop = 0; hop < kHops && !errands.empty(); ++hop) {
-    std::vector<Errand> redirected;
-    for (auto first = errands.begin(); first != errands.end();) {
+  for (int hop = 0; hop < kHops && !routed.empty(); ++hop) {
+    std::vector<RoutedCommand> redirected;
+    for (auto first = routed.begin(); first != routed.end();) {
       const Node* node = first->node;
       const auto last = std::stable_partition(
-          first, errands.end(), [&](const Errand& errand) { return errand.node == node; });
-      visit({first, last}, commands, interpret, outcomes, redirected);
+          first, routed.end(), [&](const RoutedCommand& command) { return command.node == node; });
+      send_to_node({first, last}, commands, interpret, outcomes, redirected);
       first = last;
     }
-    errands = std::move(redirected);
+    routed = std::move(redirected);
   }
-  if (!errands.empty()) {
-    outcomes.note(IoError(concat("Valkey at ", url_.address.text(), ": too many redirections")));
+  if (!routed.empty()) {
+    outcomes.note_error(
+        IoError(concat("Valkey at ", url_.address.text(), ": too many redirections")));
   }
   return std::move(outcomes).finish();
 }
 
-void Router::visit(std::span<const Errand> errands, std::span<const Command> commands,
-                   const Interpret& interpret, Outcomes& outcomes,
-                   std::vector<Errand>& redirected) {
+void Router::send_to_node(std::span<const RoutedCommand> routed, std::span<const Command> commands,
+                          const Interpret& interpret, Outcomes& outcomes,
+                          std::vector<RoutedCommand>& redirected) {
   std::vector<Command> pipeline;
-  std::vector<const Errand*> senders;  // Null for ASKING, which is good for one command.
-  for (const Errand& errand : errands) {
-    if (errand.asking) {
+  std::vector<const RoutedCommand*> origins;  // Null for ASKING, which holds for one command.
+  for (const RoutedCommand& command : routed) {
+    if (command.asking) {
       pipeline.push_back({"ASKING"});
-      senders.push_back(nullptr);
+      origins.push_back(nullptr);
     }
-    pipeline.push_back(commands[errand.index]);
-    senders.push_back(&errand);
+    pipeline.push_back(commands[command.index]);
+    origins.push_back(&command);
   }
-  Node& node = *errands.front().node;
+  Node& node = *routed.front().node;
   bool demoted = false;
   try {
     node.exchange(pipeline, [&](size_t position, const redisReply& reply) {
-      const Errand* errand = senders[position];
-      if (errand == nullptr) return;
+      const RoutedCommand* command = origins[position];
+      if (command == nullptr) return;
       if (reply.type != REDIS_REPLY_ERROR) {
-        outcomes.set(errand->index, interpret(errand->index, reply));
-      } else if (const std::optional<Errand> next = follow(text_of(reply), *errand)) {
+        outcomes.set(command->index, interpret(command->index, reply));
+      } else if (const std::optional<RoutedCommand> next =
+                     follow_redirection(text_of(reply), *command)) {
         redirected.push_back(*next);
       } else {
-        // A node that has left its cluster redirects nobody, and only the others know the way.
-        if (text_of(reply).starts_with("CLUSTERDOWN")) doubt();
+        // A node that has left its cluster sends no redirections, so ask the others for the map.
+        if (text_of(reply).starts_with("CLUSTERDOWN")) mark_map_stale();
         demoted |= text_of(reply).starts_with("READONLY");
-        outcomes.note(IoError(
+        outcomes.note_error(IoError(
             concat("Valkey at ", node.address().text(), ": ", text_of(reply).substr(0, 200))));
       }
     });
   } catch (const IoError& error) {
-    outcomes.note(error);
-    doubt();  // A replica may take its place.
+    outcomes.note_error(error);
+    mark_map_stale();  // A replica may take the failed node's place.
   }
   // After a failover the same address leads to the new primary, but only for new connections.
   if (demoted) node.disconnect();
 }
 
-std::optional<Router::Errand> Router::follow(std::string_view error, const Errand& errand) {
+std::optional<Router::RoutedCommand> Router::follow_redirection(std::string_view error,
+                                                                const RoutedCommand& command) {
   const bool moved = error.starts_with("MOVED ");
   if (!moved && !error.starts_with("ASK ")) return std::nullopt;
   error.remove_prefix(error.find(' ') + 1);  // That leaves "slot host:port".
@@ -122,49 +125,50 @@ std::optional<Router::Errand> Router::follow(std::string_view error, const Erran
   if (!slot || !port) return std::nullopt;
 
   const std::scoped_lock lock(mutex_);
-  Node* node = node_at(error.substr(space + 1, colon - space - 1), *port, *errand.node);
+  Node* node = node_at(error.substr(space + 1, colon - space - 1), *port, *command.node);
   if (node == nullptr) return std::nullopt;
   if (moved) {
     owners_[*slot] = node;
-    in_doubt_ = true;  // Slots seldom move alone.
+    map_stale_ = true;  // Other slots have probably moved too.
   }
-  return Errand{errand.index, node, !moved};
+  return RoutedCommand{command.index, node, !moved};
 }
 
-void Router::doubt() {
+void Router::mark_map_stale() {
   const std::scoped_lock lock(mutex_);
-  in_doubt_ = true;
+  map_stale_ = true;
 }
 
-void Router::refresh() {
+void Router::refresh_map() {
   std::vector<Node*> sources;
   {
     const std::scoped_lock lock(mutex_);
     const auto now = std::chrono::steady_clock::now();
-    if (!in_doubt_ || now < next_refresh_) return;
-    in_doubt_ = false;
+    if (!map_stale_ || now < next_refresh_) return;
+    map_stale_ = false;
     next_refresh_ = now + kRefreshInterval;
     for (Node& node : nodes_) sources.push_back(&node);
   }
   const Command ask{"CLUSTER", "SLOTS"};
   bool answered = false;
-  bool adopted = false;
+  bool updated = false;
   // A lone server answers with an error and keeps all the slots. One that has left its cluster
   // answers with an empty map, so the next is asked.
-  for (auto source = sources.begin(); source != sources.end() && !adopted; ++source) {
+  for (auto source = sources.begin(); source != sources.end() && !updated; ++source) {
     try {
-      (*source)->exchange(
-          {&ask, 1}, [&](size_t, const redisReply& reply) { adopted = adopt(reply, **source); });
+      (*source)->exchange({&ask, 1}, [&](size_t, const redisReply& reply) {
+        updated = update_map(reply, **source);
+      });
       answered = true;
     } catch (const IoError&) {
       continue;
     }
   }
-  if (!answered) doubt();
+  if (!answered) mark_map_stale();
 }
 
 // Each element is [first slot, last slot, [host, port, ...], replicas...].
-bool Router::adopt(const redisReply& slots, const Node& source) {
+bool Router::update_map(const redisReply& slots, const Node& source) {
   if (!is_array(slots, 1)) return false;
   const std::scoped_lock lock(mutex_);
   for (const redisReply* range : std::span(slots.element, slots.elements)) {

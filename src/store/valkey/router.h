@@ -24,32 +24,35 @@ class Router {
   std::vector<Store::Status> run(std::span<const Command> commands, const Interpret& interpret);
 
  private:
-  /// A command on its way.
-  struct Errand {
+  /// A command, by its index, and the node that it goes to next.
+  struct RoutedCommand {
     size_t index;
     Node* node;
-    bool asking;  // Sent on by ASK: its slot is moving, and this key has gone ahead.
+    bool asking;  // An ASK reply redirected it: its slot is migrating and the key has moved.
   };
 
-  /// Runs errands that share a node. Those that it sends elsewhere are added to `redirected`.
-  void visit(std::span<const Errand> errands, std::span<const Command> commands,
-             const Interpret& interpret, Outcomes& outcomes, std::vector<Errand>& redirected);
-  /// Where an error sends the errand, if it is MOVED or ASK.
-  std::optional<Errand> follow(std::string_view error, const Errand& errand);
+  /// Sends commands that all go to one node. Those that it redirects are added to `redirected`.
+  void send_to_node(std::span<const RoutedCommand> routed, std::span<const Command> commands,
+                    const Interpret& interpret, Outcomes& outcomes,
+                    std::vector<RoutedCommand>& redirected);
+  /// Where `command` goes next if `error` is a MOVED or ASK reply. MOVED also updates the slot map.
+  std::optional<RoutedCommand> follow_redirection(std::string_view error,
+                                                  const RoutedCommand& command);
 
-  /// Asks for the owners of all slots, if the map is in doubt and was not just asked for.
-  void refresh();
-  /// Returns false if `slots` is no map, or an empty one.
-  bool adopt(const redisReply& slots, const Node& source);
-  void doubt();
-  /// Needs the lock. An empty host is that of `source`. Null for "?", a node whose name is unknown.
+  /// Asks for the owners of all slots, if the slot map is stale and was not just asked for.
+  void refresh_map();
+  /// Updates the slot map from a reply to CLUSTER SLOTS. Returns false if that is no map, or empty.
+  bool update_map(const redisReply& slots, const Node& source);
+  void mark_map_stale();
+  /// Finds or adds a node, with the mutex held. An empty host means that of `source`. Returns null
+  /// for the host "?", which is how a server says that it does not know the name.
   Node* node_at(std::string_view host, int port, const Node& source);
 
   const Url url_;
   std::mutex mutex_;
-  std::deque<Node> nodes_;     // The first is the URL's. Never shrinks, so pointers last.
+  std::deque<Node> nodes_;     // The first is the URL's. None is removed, so pointers stay valid.
   std::vector<Node*> owners_;  // By slot.
-  bool in_doubt_ = true;
+  bool map_stale_ = true;
   std::chrono::steady_clock::time_point next_refresh_;
 };
 

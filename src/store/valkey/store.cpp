@@ -1,11 +1,12 @@
-// ValkeyStore: one command for each key, since those with several fail across a cluster's slots.
+// ValkeyStore. It sends one command for each key, since a cluster refuses a command whose keys lie
+// in different slots.
 #include "pagedkv/store.h"
 
 #include <atomic>
 #include <cstring>
 #include <utility>
 
-#include "base/process.h"
+#include "platform/process.h"
 #include "store/valkey/router.h"
 
 namespace pagedkv {
@@ -25,33 +26,33 @@ std::vector<valkey::Command> commands_for(std::string_view verb,
 /// router and makes another.
 class ValkeyStore::Impl {
  public:
-  explicit Impl(valkey::Url url) : url_(std::move(url)), current_(new Owned(url_)) {}
+  explicit Impl(valkey::Url url) : url_(std::move(url)), current_(new ProcessRouter(url_)) {}
 
   ~Impl() {
-    Owned* owned = current_.load();
-    if (owned->generation == process_generation()) delete owned;
+    ProcessRouter* current = current_.load();
+    if (current->generation == process_generation()) delete current;
   }
 
   const valkey::Url& url() const { return url_; }
 
   valkey::Router& router() {
-    Owned* owned = current_.load();
-    if (owned->generation != process_generation()) {
-      auto fresh = std::make_unique<Owned>(url_);
-      if (current_.compare_exchange_strong(owned, fresh.get())) owned = fresh.release();
+    ProcessRouter* current = current_.load();
+    if (current->generation != process_generation()) {
+      auto fresh = std::make_unique<ProcessRouter>(url_);
+      if (current_.compare_exchange_strong(current, fresh.get())) current = fresh.release();
     }
-    return owned->router;
+    return current->router;
   }
 
  private:
-  struct Owned {
-    explicit Owned(const valkey::Url& url) : router(url) {}
+  struct ProcessRouter {
+    explicit ProcessRouter(const valkey::Url& url) : router(url) {}
     valkey::Router router;
     uint64_t generation = process_generation();
   };
 
   const valkey::Url url_;
-  std::atomic<Owned*> current_;
+  std::atomic<ProcessRouter*> current_;
 };
 
 ValkeyStore::ValkeyStore(std::string_view url)

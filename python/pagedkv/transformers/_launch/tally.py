@@ -1,11 +1,12 @@
 """Counts of tokens that outlast the process that made them, however it ends."""
 
-import os
 import tempfile
 import threading
 from pathlib import Path
 
 import numpy as np
+
+from pagedkv._fork import after_fork_in_child
 
 _COUNTS = ("models", "computed", "reused")
 
@@ -16,7 +17,7 @@ class Tally:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._start()
-        os.register_at_fork(after_in_child=self._start)
+        after_fork_in_child(self._start)
 
     def _start(self) -> None:
         self._lock = threading.Lock()

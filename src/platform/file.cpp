@@ -1,19 +1,19 @@
-#include "store/file.h"
+#include "platform/file.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
+#include <array>
 #include <cerrno>
-#include <cstdio>
 #include <random>
 #include <string>
 #include <system_error>
 #include <utility>
 
 #include "base/check.h"
+#include "platform/file_calls.h"
 
 namespace pagedkv {
 namespace {
@@ -21,7 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr mode_t kPrivate = 0600;
-constinit std::atomic<FileCalls*> replaced_calls = nullptr;
 
 template <class Call>
 auto uninterrupted(const Call& call) {
@@ -31,7 +30,7 @@ auto uninterrupted(const Call& call) {
 }
 
 int open_path(const fs::path& path, int flags) {
-  require_whole(path);
+  require_no_null(path);
   return uninterrupted(
       [&] { return file_calls().open(path.c_str(), flags | O_CLOEXEC, kPrivate); });
 }
@@ -51,7 +50,8 @@ fs::path temporary_beside(const fs::path& path) {
   return folder_of(path) / concat(NewFile::kTemporaryPrefix, random(), "-", random());
 }
 
-/// A file without a name vanishes with a killed writer. Returns -1 where there is no such thing.
+/// Opens a file without a name, which leaves nothing behind if its writer is killed. Returns -1
+/// where the system or the file system has no such files.
 int open_nameless([[maybe_unused]] const fs::path& folder) {
 #ifdef O_TMPFILE
   static const bool can_name_it = ::access("/proc/self/fd", X_OK) == 0;
@@ -62,39 +62,7 @@ int open_nameless([[maybe_unused]] const fs::path& folder) {
 
 }  // namespace
 
-int FileCalls::open(const char* path, int flags, mode_t mode) { return ::open(path, flags, mode); }
-ssize_t FileCalls::pread(int descriptor, void* data, size_t size, off_t offset) {
-  return ::pread(descriptor, data, size, offset);
-}
-ssize_t FileCalls::pwrite(int descriptor, const void* data, size_t size, off_t offset) {
-  return ::pwrite(descriptor, data, size, offset);
-}
-int FileCalls::fallocate([[maybe_unused]] int descriptor, [[maybe_unused]] off_t offset,
-                         [[maybe_unused]] off_t size) {
-#ifdef __linux__
-  return ::fallocate(descriptor, 0, offset, size);
-#else
-  errno = EOPNOTSUPP;
-  return -1;
-#endif
-}
-int FileCalls::fsync(int descriptor) {
-#ifdef F_FULLFSYNC  // Apple's fsync stops at the drive's own cache.
-  if (::fcntl(descriptor, F_FULLFSYNC) == 0) return 0;
-#endif
-  return ::fsync(descriptor);
-}
-int FileCalls::rename(const char* from, const char* to) { return std::rename(from, to); }
-
-FileCalls& file_calls() {
-  static auto* const real = new FileCalls;  // Never freed: writers may outlive static objects.
-  FileCalls* replaced = replaced_calls.load();
-  return replaced != nullptr ? *replaced : *real;
-}
-
-void replace_file_calls(FileCalls* calls) { replaced_calls.store(calls); }
-
-void require_whole(const fs::path& path) {
+void require_no_null(const fs::path& path) {
   require(path.native().find('\0') == std::string::npos, "the path ", path.c_str(),
           "... holds a null character");
 }
@@ -110,9 +78,41 @@ void fail_io(const char* verb, const fs::path& path, int code) {
       code);
 }
 
+bool is_full_or_read_only(int code) {
+  return code == EROFS || code == ENOSPC || code == EDQUOT || code == EFBIG;
+}
+
+void make_private_directory(const fs::path& path) {
+  std::error_code error;
+  if (fs::is_directory(path, error)) return;
+  fs::create_directories(path.parent_path(), error);  // If it fails, so does the next call.
+  if (::mkdir(path.c_str(), 0700) == 0) return;
+  const int code = errno;
+  if (fs::is_directory(path, error)) return;  // Another process has just made it.
+  fail_io("make the directory", path, code == EEXIST ? ENOTDIR : code);
+}
+
+std::optional<FileStatus> regular_file_status(const fs::path& path) {
+  struct stat status {};
+  if (::lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+#ifdef __APPLE__
+  const timespec time = status.st_mtimespec;
+#else
+  const timespec time = status.st_mtim;
+#endif
+  return FileStatus{status.st_size, {time.tv_sec, time.tv_nsec}};
+}
+
+File::File(fs::path path) : File(std::move(path), O_RDONLY) {}
+
+File File::open_or_create(fs::path path) {
+  return {std::move(path), O_RDWR | O_CREAT | O_NOFOLLOW};
+}
+
 File::File(fs::path path, int flags) : File() {
   path_ = std::move(path);
-  descriptor_ = open_path(path_, flags | O_NONBLOCK);  // Or a named pipe would wait for ever.
+  // Without O_NONBLOCK, opening a named pipe would wait for ever.
+  descriptor_ = open_path(path_, flags | O_NONBLOCK);
   struct stat status {};
   if (descriptor_ < 0 || ::fstat(descriptor_, &status) != 0) fail_io("open", path_, errno);
   require_regular(status, path_);
@@ -168,8 +168,15 @@ void File::write(int64_t offset, std::span<const std::byte> bytes) const {
   }
 }
 
+void File::set_modified(std::chrono::nanoseconds since_epoch) const {
+  const int64_t time = since_epoch.count();
+  const timespec stamp{.tv_sec = time / 1'000'000'000, .tv_nsec = time % 1'000'000'000};
+  const std::array<timespec, 2> times{stamp, stamp};
+  ::futimens(descriptor_, times.data());
+}
+
 NewFile::NewFile(const fs::path& path) : target_(path) {
-  require_whole(path);
+  require_no_null(path);
   file_.path_ = path;
   struct stat status {};
   if (::stat(path.c_str(), &status) == 0) {
@@ -197,12 +204,13 @@ void NewFile::commit() {
   File folder;
   folder.descriptor_ = open_path(folder_of(target_), O_RDONLY | O_DIRECTORY);
   if (folder.descriptor_ >= 0 && sync(folder)) return;
-  // A folder that may only be written, or a file system that does not sync folders, offers no more.
+  // A folder that cannot be read, or whose file system does not sync folders, is no error.
   if (errno != EACCES && errno != EINVAL) fail_io("sync the folder of", file_.path_, errno);
 }
 
 void NewFile::commit_without_sync() {
-  if (temporary_.empty()) {  // A link cannot replace a file, so the name comes in two steps.
+  // linkat() cannot replace a file, so a file without a name first gets a temporary one.
+  if (temporary_.empty()) {
     fs::path name = temporary_beside(target_);
     const std::string self = "/proc/self/fd/" + std::to_string(file_.descriptor_);
     if (::linkat(AT_FDCWD, self.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) != 0) {

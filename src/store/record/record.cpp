@@ -1,4 +1,4 @@
-#include "store/record.h"
+#include "store/record/record.h"
 
 #include <algorithm>
 #include <bit>
@@ -23,29 +23,30 @@ constexpr int64_t kMaxNumber = int64_t{1} << 61;
 constexpr const char* kChecksums = "checksums";
 
 template <class... Parts>
-void sound(bool condition, const Parts&... parts) {
+void require_valid(bool condition, const Parts&... parts) {
   if (!condition) fail<BadRecord>(parts...);
 }
 
 bool is_text(std::string_view text) { return std::ranges::all_of(text, is_printable); }
 
+/// Works out the sizes of a tensor's rows and pieces, and checks them against the limits.
 PlacedTensor measure(TensorEntry entry) {
   PlacedTensor tensor{std::move(entry)};
-  sound(is_text(tensor.name) && !tensor.shape.empty(),
-        "it is damaged: a tensor has an unreadable name, or no rows");
+  require_valid(is_text(tensor.name) && !tensor.shape.empty(),
+                "it is damaged: a tensor has an unreadable name, or no rows");
   const int64_t rows = tensor.shape[0];
   tensor.piece_rows = tensor.name.starts_with("layers.")   ? kPieceTokens
                       : tensor.name.starts_with("states.") ? 1
                                                            : std::max<int64_t>(rows, 1);
   tensor.row_bytes = size_of(tensor.dtype);
   for (const int64_t size : std::span(tensor.shape).subspan(1)) {
-    sound(size >= 1 && size <= kMaxPieceBytes / tensor.row_bytes, "tensor ", tensor.name,
-          " has rows that are empty or past the limit of 2 GiB");
+    require_valid(size >= 1 && size <= kMaxPieceBytes / tensor.row_bytes, "tensor ", tensor.name,
+                  " has rows that are empty or past the limit of 2 GiB");
     tensor.row_bytes *= size;
   }
-  sound(std::min(rows, tensor.piece_rows) <= kMaxPieceBytes / tensor.row_bytes &&
-            rows <= kMaxNumber / tensor.row_bytes,
-        "tensor ", tensor.name, " has pieces past the limit of 2 GiB");
+  require_valid(std::min(rows, tensor.piece_rows) <= kMaxPieceBytes / tensor.row_bytes &&
+                    rows <= kMaxNumber / tensor.row_bytes,
+                "tensor ", tensor.name, " has pieces past the limit of 2 GiB");
   return tensor;
 }
 
@@ -83,7 +84,7 @@ RecordLayout::RecordLayout(Header contents) try {
   int64_t count = 1;
   for (const TensorEntry& entry : entries) count += piece_count(measure(entry));
   entries.insert(entries.begin(), {kChecksums, DType::kUInt64, {count}});
-  // Wide elements first, so that every tensor is aligned without gaps.
+  // Wide elements come first, so that every tensor is aligned without gaps.
   std::ranges::stable_sort(entries, std::greater{},
                            [](const TensorEntry& entry) { return size_of(entry.dtype); });
   int64_t end = 0;
@@ -93,7 +94,7 @@ RecordLayout::RecordLayout(Header contents) try {
   }
   const std::string json = encode_header(contents);
   const int64_t length = std::ssize(json);
-  sound(length <= kMaxHeaderBytes, "the header is past the limit of 16 MiB");
+  require_valid(length <= kMaxHeaderBytes, "the header is past the limit of 16 MiB");
   header_ = std::string(reinterpret_cast<const char*>(&length), kPrefixBytes) + json;
   data_offset_ = std::ssize(header_);
   checksums_.resize(place(std::move(contents)));
@@ -110,30 +111,30 @@ int64_t RecordLayout::place(Header header) {
   int64_t end = 0;
   for (TensorEntry& entry : header.tensors) {
     PlacedTensor& tensor = tensors_.emplace_back(measure(std::move(entry)));
-    sound(by_name_.emplace(tensor.name, tensors_.size() - 1).second, "it is damaged: tensor ",
-          tensor.name, " appears twice");
-    sound(tensor.begin == end && tensor.end <= kMaxNumber &&
-              tensor.end - end == tensor.shape[0] * tensor.row_bytes,
-          "it is damaged: the offsets of tensor ", tensor.name, " do not fit its shape");
+    require_valid(by_name_.emplace(tensor.name, tensors_.size() - 1).second,
+                  "it is damaged: tensor ", tensor.name, " appears twice");
+    require_valid(tensor.begin == end && tensor.end <= kMaxNumber &&
+                      tensor.end - end == tensor.shape[0] * tensor.row_bytes,
+                  "it is damaged: the offsets of tensor ", tensor.name, " do not fit its shape");
     end = tensor.end;
     tensor.first_checksum = count;
     count += piece_count(tensor);
   }
   const PlacedTensor& table = tensor(kChecksums);
-  sound(table.dtype == DType::kUInt64 && table.shape == std::vector{count},
-        "it is damaged: the checksums do not fit the tensors");
+  require_valid(table.dtype == DType::kUInt64 && table.shape == std::vector{count},
+                "it is damaged: the checksums do not fit the tensors");
   return count;
 }
 
 const PlacedTensor& RecordLayout::tensor(const std::string& name) const {
   const auto found = by_name_.find(name);
-  sound(found != by_name_.end(), "it is damaged: tensor ", name, " is missing");
+  require_valid(found != by_name_.end(), "it is damaged: tensor ", name, " is missing");
   return tensors_[found->second];
 }
 
 const std::string& RecordLayout::text(const std::string& field) const {
   const auto found = metadata_.find(field);
-  sound(found != metadata_.end(), "it is damaged: the field ", field, " is missing");
+  require_valid(found != metadata_.end(), "it is damaged: the field ", field, " is missing");
   return found->second;
 }
 
@@ -141,8 +142,8 @@ int64_t RecordLayout::number(const std::string& field) const {
   const std::string& digits = text(field);
   int64_t value = -1;
   std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  sound(value >= 0 && value <= kMaxNumber && std::to_string(value) == digits,
-        "it is damaged: the field ", field, " is not a number from 0 to 2^61");
+  require_valid(value >= 0 && value <= kMaxNumber && std::to_string(value) == digits,
+                "it is damaged: the field ", field, " is not a number from 0 to 2^61");
   return value;
 }
 
@@ -178,25 +179,26 @@ RecordReader::RecordReader(std::span<const std::byte> memory) : memory_(memory) 
 
 void RecordReader::open(int64_t size) {
   Buffer scratch;
-  sound(size > kPrefixBytes, "it is cut short (truncated), or not a record: it has only ", size,
-        " bytes");
+  require_valid(size > kPrefixBytes, "it is cut short (truncated), or not a record: it has only ",
+                size, " bytes");
   uint64_t length = 0;
   std::memcpy(&length, fetch(0, kPrefixBytes, scratch).data(), kPrefixBytes);
-  sound(length <= kMaxHeaderBytes, "it is damaged, or not a record: its header's size of ", length,
-        " bytes is past the limit of 16 MiB");
+  require_valid(length <= kMaxHeaderBytes, "it is damaged, or not a record: its header's size of ",
+                length, " bytes is past the limit of 16 MiB");
   data_offset_ = kPrefixBytes + static_cast<int64_t>(length);
-  sound(data_offset_ <= size, "it is cut short (truncated): the header alone needs ", data_offset_,
-        " bytes, and there are ", size);
+  require_valid(data_offset_ <= size, "it is cut short (truncated): the header alone needs ",
+                data_offset_, " bytes, and there are ", size);
   const std::span<const std::byte> front = fetch(0, data_offset_, scratch);
   const uint64_t header_checksum = checksum(front);
   Header header =
       parse_header({reinterpret_cast<const char*>(front.data()) + kPrefixBytes, length});
   metadata_ = header.metadata;
   check_version();
-  sound(header.types_known, "it is damaged: a tensor has an unknown dtype");
+  require_valid(header.types_known, "it is damaged: a tensor has an unknown dtype");
   const int64_t count = place(std::move(header));
-  sound(size >= bytes(), "it is cut short (truncated): it has ", size, " of ", bytes(), " bytes");
-  sound(size == bytes(), "it is damaged: ", size - bytes(), " bytes follow its end");
+  require_valid(size >= bytes(), "it is cut short (truncated): it has ", size, " of ", bytes(),
+                " bytes");
+  require_valid(size == bytes(), "it is damaged: ", size - bytes(), " bytes follow its end");
 
   const auto read_checksums = [&](int64_t first) {
     const auto table = fetch(offset(tensor(kChecksums), 0), first * sizeof(uint64_t), scratch);
@@ -204,22 +206,24 @@ void RecordReader::open(int64_t size) {
     std::memcpy(checksums_.data(), table.data(), table.size());
   };
   read_checksums(1);
-  sound(checksums_[0] == header_checksum, "it is damaged: the header's checksum does not match");
+  require_valid(checksums_[0] == header_checksum,
+                "it is damaged: the header's checksum does not match");
   for (const auto& [field, value] : metadata_) {
-    sound(is_text(field) && is_text(value), "it is damaged: a field is not ASCII");
+    require_valid(is_text(field) && is_text(value), "it is damaged: a field is not ASCII");
   }
   read_checksums(count);
 }
 
-// Before anything else, since another version may differ in anything else.
+// This check comes first, since a record of another version may break any of the other rules.
 void RecordReader::check_version() const {
   const auto format = metadata_.find("format");
-  sound(format != metadata_.end() && format->second == "pagedkv",
-        "it is a foreign safetensors file, not a pagedkv record");
+  require_valid(format != metadata_.end() && format->second == "pagedkv",
+                "it is a foreign safetensors file, not a pagedkv record");
   const int64_t version = number("version");
-  sound(version >= 1, "it is damaged: there is no format version 0");
-  sound(version <= kRecordVersion, "its format version is ", version, ", newer than version ",
-        kRecordVersion, " that this release reads; upgrade pagedkv");
+  require_valid(version >= 1, "it is damaged: there is no format version 0");
+  require_valid(version <= kRecordVersion, "its format version is ", version,
+                ", newer than version ", kRecordVersion,
+                " that this release reads; upgrade pagedkv");
 }
 
 std::span<const std::byte> RecordReader::fetch(int64_t from, int64_t size, Buffer& scratch) const {
@@ -232,8 +236,8 @@ std::span<const std::byte> RecordReader::read(const PlacedTensor& tensor, int64_
                                               int64_t rows, Buffer& scratch) const {
   const auto data = fetch(offset(tensor, first_row), rows * tensor.row_bytes, scratch);
   for_each_piece(tensor, first_row, data, [&](int64_t index, std::span<const std::byte> piece) {
-    sound(checksums_[index] == checksum(piece), "it is damaged: a checksum of tensor ", tensor.name,
-          " does not match");
+    require_valid(checksums_[index] == checksum(piece), "it is damaged: a checksum of tensor ",
+                  tensor.name, " does not match");
   });
   return data;
 }
@@ -242,8 +246,8 @@ std::vector<int64_t> RecordReader::read_integers(const std::string& name, int64_
   const PlacedTensor& list = tensor(name);
   std::vector<int64_t> shape = {list.shape[0]};
   if (columns > 0) shape.push_back(columns);
-  sound(list.dtype == DType::kInt64 && list.shape == shape, "it is damaged: tensor ", name,
-        " has the wrong type or shape");
+  require_valid(list.dtype == DType::kInt64 && list.shape == shape, "it is damaged: tensor ", name,
+                " has the wrong type or shape");
   Buffer scratch;
   const auto data = read(list, 0, list.shape[0], scratch);
   std::vector<int64_t> values(data.size() / sizeof(int64_t));
@@ -254,10 +258,11 @@ std::vector<int64_t> RecordReader::read_integers(const std::string& name, int64_
 void RecordReader::expect(std::span<const TensorEntry> expected) const {
   for (const TensorEntry& entry : expected) {
     const PlacedTensor& found = tensor(entry.name);
-    sound(found.dtype == entry.dtype && found.shape == entry.shape, "it is damaged: tensor ",
-          entry.name, " has the wrong type or shape");
+    require_valid(found.dtype == entry.dtype && found.shape == entry.shape,
+                  "it is damaged: tensor ", entry.name, " has the wrong type or shape");
   }
-  sound(tensors_.size() == expected.size() + 1, "it is damaged: it has tensors of no known use");
+  require_valid(tensors_.size() == expected.size() + 1,
+                "it is damaged: it has tensors of no known use");
 }
 
 void RecordReader::verify() const {

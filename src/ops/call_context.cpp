@@ -1,4 +1,4 @@
-#include "ops/site.h"
+#include "ops/call_context.h"
 
 #include <cmath>
 #include <span>
@@ -7,33 +7,33 @@
 #include "backend/cpu/move.h"
 #include "backend/cuda/operators.h"
 #include "base/check.h"
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::ops {
 
-Site::Site(std::string_view call, const Named& data, const Options& options)
-    : call_(call), decider_(data.name), device_(data.view.device), options_(options) {
+CallContext::CallContext(std::string_view call, const Named& data, const Options& options)
+    : call_(call), device_tensor_(data.name), device_(data.view.device), options_(options) {
   if (is_gpu({call, data.name}, device_)) cuda::begin_operator(call, device_.index);
 }
 
-void Site::add_small(const char* name, const TensorView& view) {
+void CallContext::add_index_or_scale(const char* name, const TensorView& view) {
   require(view.device == Device() || view.device == device_, call_, ": ", name, " is on ",
-          view.device, ", but ", decider_, " is on ", device_, "; move it there",
+          view.device, ", but ", device_tensor_, " is on ", device_, "; move it there",
           is_cpu() ? "" : ", or to the host");
-  small_.push_back({name, view});
+  indexes_and_scales_.push_back({name, view});
 }
 
-Indexes Site::indexes(const char* name, const TensorView& view, size_t rank,
-                      std::string_view meaning) {
-  add_small(name, view);
+Indexes CallContext::indexes(const char* name, const TensorView& view, size_t rank,
+                             std::string_view meaning) {
+  add_index_or_scale(name, view);
   return {{call_, name}, view, rank, meaning};
 }
 
-void Site::read_scales(const char* name, const Scale& scale, MovePart& part) {
+void CallContext::read_scales(const char* name, const Scale& scale, MovePart& part) {
   const Argument argument{call_, name};
   std::vector<float>& scales = part.scales;
   if (const auto* view = std::get_if<TensorView>(&scale)) {
-    add_small(name, *view);
+    add_index_or_scale(name, *view);
     check_view(argument, *view);
     check_dtype(argument, *view, DType::kFloat32);
     const int64_t heads = part.shape[0];
@@ -56,12 +56,12 @@ void Site::read_scales(const char* name, const Scale& scale, MovePart& part) {
   }
 }
 
-void Site::check_data(std::initializer_list<Named> outputs,
-                      std::initializer_list<Named> inputs) const {
+void CallContext::check_data(std::initializer_list<Named> outputs,
+                             std::initializer_list<Named> inputs) const {
   for (const auto& tensors : {outputs, inputs}) {
     for (const Named& tensor : tensors) {
       require(tensor.view.device == device_, call_, ": ", tensor.name, " is on ",
-              tensor.view.device, ", but ", decider_, " is on ", device_,
+              tensor.view.device, ", but ", device_tensor_, " is on ", device_,
               "; put both on one device");
     }
   }
@@ -69,7 +69,7 @@ void Site::check_data(std::initializer_list<Named> outputs,
     const Argument argument{call_, output.name};
     check_writable(argument, output.view);
     for (const auto& others :
-         {std::span(outputs.begin(), &output), std::span(inputs), std::span(small_)}) {
+         {std::span(outputs.begin(), &output), std::span(inputs), std::span(indexes_and_scales_)}) {
       for (const Named& other : others) {
         require(!may_overlap(output.view, other.view), argument, " overlaps ", other.name,
                 "; give each its own memory");
@@ -78,7 +78,7 @@ void Site::check_data(std::initializer_list<Named> outputs,
   }
 }
 
-void Site::run(Move move, const Route& route) const {
+void CallContext::run(Move move, const Route& route) const {
   if (is_cpu()) {
     if (move.runs.empty()) return;
     cpu::run_move(move, options_.executor != nullptr ? *options_.executor : *default_executor());

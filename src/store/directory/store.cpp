@@ -1,18 +1,13 @@
-// DirectoryStore. It keeps nothing in memory, so threads and forked children need no care.
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <array>
+// DirectoryStore. It keeps no state in memory, so any thread or forked child may use it.
 #include <cerrno>
 #include <chrono>
+#include <system_error>
 
 #include "base/check.h"
 #include "pagedkv/store.h"
+#include "platform/file.h"
+#include "store/directory/ledger.h"
 #include "store/escape.h"
-#include "store/file.h"
-#include "store/ledger.h"
 #include "store/outcomes.h"
 
 namespace pagedkv {
@@ -34,45 +29,32 @@ std::string file_name(const std::string& key) {
   return name.append(Ledger::kEntrySuffix);
 }
 
-void make_private_directory(const fs::path& path) {
-  std::error_code error;
-  if (fs::is_directory(path, error)) return;
-  fs::create_directories(path.parent_path(), error);  // If it fails, so does the next call.
-  if (::mkdir(path.c_str(), 0700) == 0) return;
-  const int code = errno;
-  if (fs::is_directory(path, error)) return;  // Another process was first.
-  fail_io("make the directory", path, code == EEXIST ? ENOTDIR : code);
-}
-
-/// Marks the files of one call as used. Later keys count as older: they are further into a prompt,
-/// and of no use without the earlier ones.
-class UseStamp {
+/// Marks the files of one call as used, by their modification times. Later keys count as older:
+/// they are further into a prompt, and of no use without the earlier ones.
+class UseTime {
  public:
   void apply(const File& file, size_t index) const {
-    const int64_t time = std::chrono::nanoseconds(now_).count() - static_cast<int64_t>(index);
-    const timespec stamp{.tv_sec = time / 1'000'000'000, .tv_nsec = time % 1'000'000'000};
-    const std::array<timespec, 2> times{stamp, stamp};
-    ::futimens(file.descriptor(), times.data());  // On a read-only disk the order does not matter.
+    file.set_modified(now_ - std::chrono::nanoseconds(index));
   }
 
  private:
   std::chrono::system_clock::duration now_ = std::chrono::system_clock::now().time_since_epoch();
 };
 
-/// Calls `visit(index, path)` for each key. An IoError fails that key alone.
-template <class Visit>
+/// Calls `action(index, path)` for each key. An IoError fails that key alone.
+template <class Action>
 std::vector<Status> for_each_file(const fs::path& directory, std::span<const std::string> keys,
-                                  const Visit& visit) {
+                                  const Action& action) {
   std::vector<fs::path> paths;
   paths.reserve(keys.size());
   for (const std::string& key : keys) paths.push_back(directory / file_name(key));
   Outcomes outcomes(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
     try {
-      outcomes.set(i, visit(i, paths[i]));
+      outcomes.set(i, action(i, paths[i]));
     } catch (const IoError& error) {
-      outcomes.note(error);
-      if (error.code() == ETIMEDOUT) break;  // Each of the others would wait as long.
+      outcomes.note_error(error);
+      if (error.code() == ETIMEDOUT) break;  // Each remaining key would wait just as long.
     }
   }
   return std::move(outcomes).finish();
@@ -94,23 +76,22 @@ DirectoryStore::DirectoryStore(const fs::path& path, const DirectoryOptions& opt
   try {
     Ledger(path_, size_).recount();
   } catch (const IoError& failure) {
-    // Such a directory can still be read, and `put` gives the reason for as long as it lasts.
-    constexpr std::array kPassing = {EROFS, ENOSPC, EDQUOT, EFBIG, ETIMEDOUT};
-    if (std::ranges::count(kPassing, failure.code()) == 0) throw;
+    // A directory that is full, read-only or locked can still be read, and `put` reports the error.
+    if (!is_full_or_read_only(failure.code()) && failure.code() != ETIMEDOUT) throw;
   }
 }
 
 std::vector<Status> DirectoryStore::contains(std::span<const std::string> keys) {
   return for_each_file(path_, keys, [](size_t, const fs::path& path) {
-    struct stat status {};
-    if (::stat(path.c_str(), &status) == 0) return Status::kOk;
-    if (errno != ENOENT) fail_io("look for", path, errno);
+    std::error_code error;
+    if (fs::exists(fs::status(path, error))) return Status::kOk;
+    if (error.value() != ENOENT) fail_io("look for", path, error.value());
     return Status::kMissing;
   });
 }
 
 std::vector<Status> DirectoryStore::get(std::span<const std::string> keys, const Buffers& buffers) {
-  const UseStamp stamp;
+  const UseTime use_time;
   return for_each_file(path_, keys, [&](size_t index, const fs::path& path) {
     try {
       const File file(path);
@@ -118,7 +99,7 @@ std::vector<Status> DirectoryStore::get(std::span<const std::string> keys, const
       const std::span<std::byte> buffer = buffers(index, size);
       if (buffer.size() < size) return Status::kFailed;
       file.read(0, buffer.first(size));
-      stamp.apply(file, index);
+      use_time.apply(file, index);
       return Status::kOk;
     } catch (const IoError& error) {
       if (error.code() != ENOENT) throw;
@@ -130,7 +111,7 @@ std::vector<Status> DirectoryStore::get(std::span<const std::string> keys, const
 std::vector<Status> DirectoryStore::put(std::span<const std::string> keys,
                                         std::span<const Bytes> values) {
   require_pairs(keys, values);
-  const UseStamp stamp;
+  const UseTime use_time;
   return for_each_file(path_, keys, [&](size_t index, const fs::path& path) {
     const Bytes value = values[index];
     if (Ledger::charge(std::ssize(value)) > size_ - Ledger::kBlock) {
@@ -138,10 +119,10 @@ std::vector<Status> DirectoryStore::put(std::span<const std::string> keys,
                            "size=", size_, "; pass a greater size"),
                     EFBIG);
     }
-    make_private_directory(path_);  // Deleting it is a fair way to empty a store.
+    make_private_directory(path_);  // Users may empty a store by deleting its directory.
     NewFile entry(path);
     entry.write(0, value);
-    stamp.apply(entry.file(), index);
+    use_time.apply(entry.file(), index);
     Ledger(path_, size_).add(entry);
     return Status::kOk;
   });

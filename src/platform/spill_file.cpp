@@ -1,4 +1,4 @@
-#include "store/spill_file.h"
+#include "platform/spill_file.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -14,26 +14,29 @@
 #include <vector>
 
 #include "base/check.h"
+#include "platform/file_calls.h"
 
 namespace pagedkv {
 namespace {
 
-constexpr int64_t kGrowth = int64_t{16} << 20;  // So that few steps wait for the file system.
+// The file grows by this much at a time, so that few steps wait for the file system.
+constexpr int64_t kGrowth = int64_t{16} << 20;
 constexpr int64_t kZeros = int64_t{1} << 20;
 
 /// A mapping is written back in whole system pages.
 int64_t whole_pages(int64_t bytes) { return round_up(bytes, sysconf(_SC_PAGESIZE)); }
 
 File create_in(const std::filesystem::path& directory) {
-  require_whole(directory);
+  require_no_null(directory);
   std::error_code error;
   std::filesystem::create_directories(directory, error);
   if (error) fail_io("create the spill directory", directory, error.value());
   return File::nameless(directory);
 }
 
-/// Where a rewritten block moves, as on Btrfs, having allocated it once promises nothing.
-void rewrite_in_place([[maybe_unused]] int descriptor) {
+/// A copy-on-write file system such as Btrfs needs new space for every write, even to blocks that
+/// were allocated in advance.
+void disable_copy_on_write([[maybe_unused]] int descriptor) {
 #ifdef FS_NOCOW_FL
   long flags = 0;
   if (::ioctl(descriptor, FS_IOC_GETFLAGS, &flags) != 0) return;
@@ -46,10 +49,10 @@ void rewrite_in_place([[maybe_unused]] int descriptor) {
 
 SpillFile::SpillFile(const std::filesystem::path& directory, int64_t limit)
     : file_(create_in(directory)), limit_(limit) {
-  rewrite_in_place(descriptor());
+  disable_copy_on_write(descriptor());
 }
 
-// Closing is not enough: a forked child may still hold the file.
+// Closing would not free the disk space while a forked child still has the file open.
 SpillFile::~SpillFile() { shrink(0); }
 
 void SpillFile::grow(int64_t bytes) {
@@ -67,7 +70,7 @@ int SpillFile::try_grow(int64_t bytes) {
   if (!within_file_limit(bytes)) return EFBIG;
   const int code = allocate(bytes);
   if (code == 0) size_ = bytes;
-  if (code != 0) shrink(size_);  // A failed call may keep the part that it got.
+  if (code != 0) shrink(size_);  // A failed call may have allocated a part.
   return code;
 }
 
@@ -85,7 +88,7 @@ int SpillFile::allocate(int64_t bytes) {
   } catch (const IoError& error) {
     return error.code();
   }
-  // Some file systems find that they are full only now.
+  // Some file systems report that they are full only when the file is synced.
   return file_calls().fsync(descriptor()) == 0 ? 0 : errno;
 }
 

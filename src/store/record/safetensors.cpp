@@ -1,4 +1,4 @@
-#include "store/safetensors.h"
+#include "store/record/safetensors.h"
 
 #include <algorithm>
 #include <array>
@@ -80,7 +80,7 @@ class HeaderBuilder final : public Json::json_sax_t {
     if (depth_ != 2) return misplaced();
     if (in_metadata()) return header.metadata.emplace(field_, value).second || misplaced();
     if (field_ != "dtype") return misplaced();
-    // safetensors gains types, and a foreign or newer file must still be told from a damaged one.
+    // An unknown type is no error yet: the file may be foreign or newer, rather than damaged.
     const auto* type = std::ranges::find(kTypeNames, value, &TypeName::name);
     if (type == kTypeNames.end()) {
       header.types_known = false;

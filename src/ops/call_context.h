@@ -1,4 +1,4 @@
-// Where a call runs, and the way from its checked arguments to that device.
+// One call of an operator: finds its device, checks its tensors against that, and runs it there.
 #pragma once
 
 #include <cstddef>
@@ -12,37 +12,39 @@
 
 namespace pagedkv::ops {
 
-class Site {
+class CallContext {
  public:
-  /// `call` is a literal, and `data` a tensor that decides the device.
+  /// `call` is the operator's name, a string literal. The call runs on the device of `data`.
   /// Errors: InvalidArgument for a GPU that cannot be used, or has a fault to report.
-  Site(std::string_view call, const Named& data, const Options& options);
+  CallContext(std::string_view call, const Named& data, const Options& options);
 
   [[nodiscard]] std::string_view call() const { return call_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool is_cpu() const { return device_ == Device(); }
 
-  /// Indexes on the host or on this device. `name` is a literal, and `view` outlives the site.
+  /// Takes indexes that lie on the host or on the call's device. `name` is a string literal, and
+  /// `view` must outlive this object.
   Indexes indexes(const char* name, const TensorView& view, size_t rank, std::string_view meaning);
 
-  /// Gives `part` one scale, or one for each of its heads. Those on the host are checked.
+  /// Gives `part` one scale, or one for each of its heads. Scales on the host are checked here.
   void read_scales(const char* name, const Scale& scale, MovePart& part);
 
   /// Refuses data on another device, and outputs that overlap themselves, each other, an input, or
-  /// the indexes and scales so far.
+  /// the indexes and scales that were taken before this call.
   void check_data(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) const;
 
-  /// Runs a move whose arguments have passed every check: by its runs on the CPU, else by `route`.
+  /// Runs a move whose arguments have passed every check. The CPU follows `move.runs`, and a GPU
+  /// follows `route`.
   void run(Move move, const Route& route) const;
 
  private:
-  void add_small(const char* name, const TensorView& view);
+  void add_index_or_scale(const char* name, const TensorView& view);
 
   std::string_view call_;
-  std::string_view decider_;
+  std::string_view device_tensor_;  // The name of the tensor that decided the device.
   Device device_;
   Options options_;
-  std::vector<Named> small_;
+  std::vector<Named> indexes_and_scales_;
 };
 
 }  // namespace pagedkv::ops

@@ -1,4 +1,4 @@
-#include "base/process.h"
+#include "platform/process.h"
 
 #include <pthread.h>
 #include <sched.h>

@@ -9,12 +9,12 @@
 
 namespace pagedkv::cli {
 
-struct Size {
+struct Capacity {
   std::optional<int64_t> blocks;  // Empty for no bound.
-  std::optional<int64_t> bytes;   // Given by --memory.
+  std::optional<int64_t> bytes;   // Set only if the size came from --memory.
 };
 
 /// Errors: InvalidArgument for a bad size or model; IoError.
-std::vector<Size> resolve_sizes(const ReplayOptions& options);
+std::vector<Capacity> resolve_capacities(const ReplayOptions& options);
 
 }  // namespace pagedkv::cli

@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "store/file.h"
+#include "platform/file.h"
 
 namespace pagedkv {
 
-/// A file to be mapped. It has no name, so it ends with the process, and every byte of it has its
-/// place on the disk, so writing to the mapping cannot run out of space. Not thread-safe.
+/// The file that spilled pages are mapped from. It has no name, so it vanishes with the process.
+/// Its disk space is allocated as it grows, so a write to the mapping cannot run out of space.
+/// Not thread-safe.
 class SpillFile {
  public:
   /// Starts empty, and makes `directory` if need be. Errors: IoError.
@@ -19,14 +20,14 @@ class SpillFile {
 
   /// Grows to at least `bytes`, which are within the limit. Errors: IoError, with nothing changed.
   void grow(int64_t bytes);
-  /// Gives back what lies past `bytes`.
+  /// Frees the disk space past `bytes`.
   void shrink(int64_t bytes) noexcept;
 
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] int descriptor() const { return file_.descriptor(); }
 
  private:
-  /// Returns 0 or an errno value.
+  /// Each returns 0 or an errno value.
   int try_grow(int64_t bytes);
   int allocate(int64_t bytes);
 

@@ -1,4 +1,4 @@
-#include "backend/cpu/arena.h"
+#include "platform/arena.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 
 #include "base/check.h"
 
-namespace pagedkv::cpu {
+namespace pagedkv {
 namespace {
 
 constexpr int64_t kHugePage = int64_t{2} << 20;
@@ -30,7 +30,8 @@ Arena::Arena(int64_t bytes, const MappedFile& file)
   const auto start = reinterpret_cast<intptr_t>(mapping_);
   data_ = static_cast<std::byte*>(mapping_) + (round_up(start, kHugePage) - start);
 #ifdef MADV_HUGEPAGE
-  // Pages are scattered, so without this almost every one misses the TLB. Failing is harmless.
+  // A sequence's pages are scattered, so without huge pages almost every one misses the TLB. It is
+  // harmless if the system refuses.
   madvise(data_, static_cast<size_t>(bytes), MADV_HUGEPAGE);
 #endif
   if (file.bytes == 0) return;
@@ -54,4 +55,4 @@ void Arena::discard(Range offsets) {
   if (start < stop) madvise(data_ + start, static_cast<size_t>(stop - start), MADV_DONTNEED);
 }
 
-}  // namespace pagedkv::cpu
+}  // namespace pagedkv

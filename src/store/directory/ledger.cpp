@@ -1,9 +1,4 @@
-#include "store/ledger.h"
-
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include "store/directory/ledger.h"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +6,7 @@
 #include <chrono>
 #include <ctime>
 #include <string>
-#include <thread>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -21,9 +16,8 @@ namespace pagedkv {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace std::chrono_literals;
 
-constexpr auto kLockWait = 5s;
+constexpr std::chrono::seconds kLockWait{5};
 constexpr time_t kAbandonedSeconds = 600;
 
 struct Entry {
@@ -32,28 +26,20 @@ struct Entry {
   std::string path;
 };
 
-Entry to_entry(const struct stat& status, const fs::path& path) {
-#ifdef __APPLE__
-  const timespec time = status.st_mtimespec;
-#else
-  const timespec time = status.st_mtim;
-#endif
-  return {{time.tv_sec, time.tv_nsec}, Ledger::charge(status.st_size), path.native()};
-}
-
-/// Also deletes what killed writers left.
+/// Lists the store's entries, and deletes the temporary files that killed writers left behind.
 std::vector<Entry> list_entries(const fs::path& directory) {
   std::vector<Entry> entries;
   std::error_code error;
   for (fs::directory_iterator it(directory, error), end; !error && it != end; it.increment(error)) {
     const std::string name = it->path().filename();
-    struct stat status {};
-    if (::lstat(it->path().c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    const std::optional<FileStatus> status = regular_file_status(it->path());
+    if (!status) continue;
     if (name.ends_with(Ledger::kEntrySuffix)) {
-      entries.push_back(to_entry(status, it->path()));
+      entries.push_back({status->modified, Ledger::charge(status->size), it->path().native()});
     } else if (name.starts_with(NewFile::kTemporaryPrefix) &&
-               status.st_mtime < std::time(nullptr) - kAbandonedSeconds) {
-      ::unlink(it->path().c_str());
+               status->modified.first < std::time(nullptr) - kAbandonedSeconds) {
+      std::error_code ignored;
+      fs::remove(it->path(), ignored);
     }
   }
   if (error) fail_io("list", directory, error.value());
@@ -66,23 +52,15 @@ int64_t Ledger::charge(int64_t size) { return std::max(kBlock, round_up(size, kB
 
 // Each ledger opens the file anew, so the lock also holds between threads.
 Ledger::Ledger(const fs::path& directory, int64_t size)
-    : file_(directory / ".pagedkv-ledger", O_RDWR | O_CREAT | O_NOFOLLOW), size_(size) {
-  const auto deadline = std::chrono::steady_clock::now() + kLockWait;
-  while (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK && errno != EINTR) fail_io("lock", file_.path(), errno);
-    if (std::chrono::steady_clock::now() > deadline) fail_io("lock", file_.path(), ETIMEDOUT);
-    std::this_thread::sleep_for(500us);
-  }
-}
-
-// Closing would not release the lock if a child of fork() has the descriptor too.
-Ledger::~Ledger() { ::flock(file_.descriptor(), LOCK_UN); }
+    : file_(File::open_or_create(directory / ".pagedkv-ledger")),
+      lock_(file_, kLockWait),
+      size_(size) {}
 
 void Ledger::add(NewFile& entry) {
   const int64_t wanted = charge(entry.file().size());
   std::optional<int64_t> used = read();
   if (!used || *used > size_ - wanted) used = make_room(wanted);
-  write(*used + wanted);  // First, so that a crash cannot leave the count too low.
+  write(*used + wanted);  // This comes first, so that a crash cannot leave the count too low.
   entry.commit_without_sync();
 }
 
@@ -103,21 +81,23 @@ void Ledger::write(int64_t used) const {
 int64_t Ledger::make_room(int64_t wanted) const {
   const fs::path directory = file_.path().parent_path();
   std::vector<Entry> entries = list_entries(directory);
-  int64_t used = kBlock;  // This file.
+  int64_t used = kBlock;  // The ledger's own file.
   for (const Entry& entry : entries) used += entry.charge;
   const int64_t limit = size_ - wanted;
   if (used <= limit) return used;
 
-  // A little more than is needed goes, or a full store would be listed for every new entry.
+  // Deleting a little more than is needed saves listing a full store for every new entry.
   const int64_t goal = limit - limit / 16;
   std::ranges::sort(entries, {}, &Entry::used_at);
   int refusal = ENOSPC;
   for (const Entry& entry : entries) {
     if (used <= goal) break;
-    if (::unlink(entry.path.c_str()) == 0 || errno == ENOENT) {
-      used -= entry.charge;
+    std::error_code error;
+    fs::remove(entry.path, error);  // A file that is already gone is no error.
+    if (error) {
+      refusal = error.value();
     } else {
-      refusal = errno;
+      used -= entry.charge;
     }
   }
   if (used > limit) fail_io("make room in", directory, refusal);

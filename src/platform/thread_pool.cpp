@@ -1,4 +1,4 @@
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 #include <algorithm>
 #include <atomic>
@@ -10,14 +10,15 @@
 #include <thread>
 #include <vector>
 
-#include "base/process.h"
+#include "platform/process.h"
 
 namespace pagedkv {
 namespace {
 
-// Long enough to bridge the calls of one layer, short enough to leave the host's threads their CPU.
+// How long an idle thread spins before it sleeps. It covers the gap between the calls of one layer,
+// and takes little CPU time from the host's own threads.
 constexpr std::chrono::microseconds kSpin{50};
-// About 10 microseconds of work, the price of waking a thread.
+// About 10 microseconds of work, which is what it costs to wake a thread.
 constexpr int64_t kMinParallelWork = 200'000;
 
 template <class Predicate>
@@ -30,25 +31,26 @@ void spin_until(Predicate done) {
   }
 }
 
-struct Job {
+/// One call of `parallel_for`.
+struct ParallelLoop {
   const std::function<void(size_t)>& task;
   const size_t count;
   std::atomic<size_t> next{0};
-  std::atomic<int> helpers{0};  // Workers that may still touch this job.
+  std::atomic<int> active_workers{0};  // Workers that may still touch this loop.
 
-  void drain() {
+  void run_remaining() {
     for (size_t i = next++; i < count; i = next++) task(i);
   }
 };
 
-/// The workers of one process. Jobs from several callers share them.
-class Crew {
+/// The threads that a pool has started in this process. Loops from several callers share them.
+class Workers {
  public:
-  explicit Crew(int64_t workers) : workers_(workers) {}
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  explicit Workers(int64_t count) : count_(count) {}
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
 
-  ~Crew() {
+  ~Workers() {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
@@ -59,47 +61,47 @@ class Crew {
 
   [[nodiscard]] bool inherited() const { return generation_ != process_generation(); }
 
-  void run(Job& job) {
+  void run(ParallelLoop& loop) {
     std::unique_lock lock(mutex_);
     start_workers();
-    jobs_.push_back(&job);
+    loops_.push_back(&loop);
     ++posts_;
     lock.unlock();
     posted_.notify_all();
-    job.drain();
+    loop.run_remaining();
     lock.lock();
-    std::erase(jobs_, &job);
+    std::erase(loops_, &loop);
     lock.unlock();
-    const auto finished = [&] { return job.helpers == 0; };
+    const auto finished = [&] { return loop.active_workers == 0; };
     spin_until(finished);
     if (finished()) return;
     lock.lock();
-    left_.wait(lock, finished);
+    worker_done_.wait(lock, finished);
   }
 
  private:
   void start_workers() {
     try {
-      while (std::ssize(threads_) < workers_) threads_.emplace_back([this] { work(); });
+      while (std::ssize(threads_) < count_) threads_.emplace_back([this] { work(); });
     } catch (const std::system_error&) {
-      workers_ = std::ssize(threads_);  // Fewer threads give the same results.
+      count_ = std::ssize(threads_);  // Fewer threads give the same results.
     }
   }
 
   void work() {
     std::unique_lock lock(mutex_);
     while (true) {
-      posted_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+      posted_.wait(lock, [&] { return stopping_ || !loops_.empty(); });
       if (stopping_) return;
-      Job* job = jobs_.front();
-      ++job->helpers;
+      ParallelLoop* loop = loops_.front();
+      ++loop->active_workers;
       lock.unlock();
-      job->drain();
+      loop->run_remaining();
       lock.lock();
-      std::erase(jobs_, job);
-      --job->helpers;
-      left_.notify_all();
-      if (!jobs_.empty()) continue;
+      std::erase(loops_, loop);
+      --loop->active_workers;
+      worker_done_.notify_all();
+      if (!loops_.empty()) continue;
       const uint64_t seen = posts_;
       lock.unlock();
       spin_until([&] { return posts_ != seen; });
@@ -108,11 +110,11 @@ class Crew {
   }
 
   const uint64_t generation_ = process_generation();
-  int64_t workers_;
+  int64_t count_;
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::condition_variable left_;
-  std::vector<Job*> jobs_;
+  std::condition_variable worker_done_;
+  std::vector<ParallelLoop*> loops_;
   std::atomic<uint64_t> posts_{0};
   bool stopping_ = false;
   std::vector<std::thread> threads_;
@@ -120,28 +122,30 @@ class Crew {
 
 class ThreadPool final : public Executor {
  public:
-  explicit ThreadPool(int64_t threads) : workers_(threads - 1), crew_(new Crew(workers_)) {}
+  explicit ThreadPool(int64_t threads)
+      : worker_count_(threads - 1), workers_(new Workers(worker_count_)) {}
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  // An inherited crew is abandoned: its threads do not exist here, and its lock may be held.
+  // Workers from before a fork() are leaked on purpose: their threads do not exist in the child,
+  // and their mutex may be locked.
   ~ThreadPool() override {
-    if (!crew_.load()->inherited()) delete crew_.load();
+    if (!workers_.load()->inherited()) delete workers_.load();
   }
 
   void parallel_for(size_t count, const std::function<void(size_t)>& task) override {
-    Crew* crew = crew_;
-    if (crew->inherited()) {
-      auto fresh = std::make_unique<Crew>(workers_);
-      if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
+    Workers* workers = workers_;
+    if (workers->inherited()) {
+      auto fresh = std::make_unique<Workers>(worker_count_);
+      if (workers_.compare_exchange_strong(workers, fresh.get())) workers = fresh.release();
     }
-    Job job{task, count};
-    crew->run(job);
+    ParallelLoop loop{task, count};
+    workers->run(loop);
   }
 
  private:
-  const int64_t workers_;
-  std::atomic<Crew*> crew_;
+  const int64_t worker_count_;
+  std::atomic<Workers*> workers_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Records: safetensors files with a version and checksums, as docs/records.md specifies them.
-// Tensors move in pieces of whole rows, in any order and on any threads.
+// A piece is the run of a tensor's rows that one checksum covers. Pieces may be read and written in
+// any order, on any threads.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +13,8 @@
 #include <vector>
 
 #include "base/check.h"
-#include "store/file.h"
-#include "store/safetensors.h"
+#include "platform/file.h"
+#include "store/record/safetensors.h"
 
 namespace pagedkv {
 
@@ -21,7 +22,7 @@ inline constexpr int64_t kRecordVersion = 1;
 /// The tokens of a layer's tensor that one checksum covers.
 inline constexpr int64_t kPieceTokens = 64;
 
-/// Bytes that are not initialised.
+/// A reusable buffer that, unlike a vector, does not initialise its bytes.
 class Buffer {
  public:
   /// Gives `size` bytes. What they held before is lost.
@@ -49,10 +50,10 @@ class RecordLayout {
 
   [[nodiscard]] int64_t bytes() const { return data_offset_ + tensors_.back().end; }
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
-  /// In the file's order, the checksums among them.
+  /// The tensors in the file's order, including the one that holds the checksums.
   [[nodiscard]] std::span<const PlacedTensor> tensors() const { return tensors_; }
 
-  /// Errors: BadRecord if there is none, or for `number`, none from 0 to 2^61.
+  /// Errors: BadRecord if the tensor or field is missing, or a number is not from 0 to 2^61.
   [[nodiscard]] const PlacedTensor& tensor(const std::string& name) const;
   [[nodiscard]] const std::string& text(const std::string& field) const;
   [[nodiscard]] int64_t number(const std::string& field) const;
@@ -60,7 +61,8 @@ class RecordLayout {
  protected:
   RecordLayout() = default;
 
-  /// Takes the tensors of `header`, which must tile the data. Returns the count of checksums.
+  /// Takes the tensors of `header`, which must cover the data without gaps. Returns the count of
+  /// checksums.
   int64_t place(Header header);
   [[nodiscard]] int64_t offset(const PlacedTensor& tensor, int64_t row) const {
     return data_offset_ + tensor.begin + row * tensor.row_bytes;
@@ -81,7 +83,7 @@ class RecordWriter : public RecordLayout {
   RecordWriter(Header contents, const NewFile& file);
   RecordWriter(Header contents, Buffer& memory);
 
-  /// `rows` start and end where pieces do.
+  /// `rows` must be whole pieces.
   void write(const PlacedTensor& tensor, int64_t first_row, std::span<const std::byte> rows);
 
   /// Adds the header and the checksums, once every row has been written.
@@ -98,11 +100,11 @@ class RecordReader : public RecordLayout {
   explicit RecordReader(const File& file);
   explicit RecordReader(std::span<const std::byte> memory);
 
-  /// Checked rows, which start and end where pieces do. They may lie in `scratch`.
+  /// Reads whole pieces and verifies their checksums. The result may point into `scratch`.
   std::span<const std::byte> read(const PlacedTensor& tensor, int64_t first_row, int64_t rows,
                                   Buffer& scratch) const;
 
-  /// A whole tensor of int64 with that many columns, or with one dimension for 0.
+  /// Reads a whole tensor of int64 that has `columns` columns, or one dimension if that is 0.
   [[nodiscard]] std::vector<int64_t> read_integers(const std::string& name, int64_t columns) const;
 
   /// Checks that the record holds exactly these tensors, and its checksums.

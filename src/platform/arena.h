@@ -5,9 +5,10 @@
 
 #include "pagedkv/sequence.h"
 
-namespace pagedkv::cpu {
+namespace pagedkv {
 
-/// The addresses, past the memory, at which a file is mapped. It may be shorter than they are.
+/// A file to map into an arena, `address` bytes from its start and after its memory. The file may
+/// be shorter than `bytes` and grow later.
 struct MappedFile {
   int descriptor = -1;
   int64_t address = 0;
@@ -35,4 +36,4 @@ class Arena {
   std::byte* data_ = nullptr;
 };
 
-}  // namespace pagedkv::cpu
+}  // namespace pagedkv

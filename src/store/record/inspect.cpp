@@ -4,12 +4,12 @@
 
 #include "pagedkv/record.h"
 #include "store/escape.h"
-#include "store/record.h"
+#include "store/record/record.h"
 
 namespace pagedkv {
 namespace {
 
-RecordInfo examine(const std::filesystem::path& path, bool verify) {
+RecordInfo read_record_info(const std::filesystem::path& path, bool verify) {
   const File file(path);
   return naming_record(path.string(), [&] {
     const RecordReader record(file);
@@ -32,7 +32,9 @@ RecordInfo examine(const std::filesystem::path& path, bool verify) {
 
 }  // namespace
 
-RecordInfo inspect_record(const std::filesystem::path& path) { return examine(path, false); }
-RecordInfo verify_record(const std::filesystem::path& path) { return examine(path, true); }
+RecordInfo inspect_record(const std::filesystem::path& path) {
+  return read_record_info(path, false);
+}
+RecordInfo verify_record(const std::filesystem::path& path) { return read_record_info(path, true); }
 
 }  // namespace pagedkv

@@ -1,12 +1,9 @@
-#include "sizes.h"
+#include "capacities.h"
 
-#include <algorithm>
-#include <cctype>
 #include <charconv>
-#include <cmath>
 #include <string>
-#include <string_view>
 
+#include "base/sizes.h"
 #include "model_config.h"
 #include "pagedkv/cache.h"
 #include "pagedkv/error.h"
@@ -15,7 +12,7 @@
 namespace pagedkv::cli {
 namespace {
 
-Size from_blocks(const std::string& text) {
+Capacity from_blocks(const std::string& text) {
   if (text == "unbounded") return {};
   int64_t blocks = 0;
   const char* end = text.data() + text.size();
@@ -26,28 +23,12 @@ Size from_blocks(const std::string& text) {
   return {.blocks = blocks, .bytes = {}};
 }
 
-/// 0 for an unknown unit.
-double unit_bytes(std::string unit) {
-  std::erase(unit, ' ');
-  for (char& c : unit) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (unit.empty() || unit == "b") return 1;
-  const size_t prefix = std::string_view("kmgt").find(unit[0]);
-  const std::string rest = unit.substr(1);
-  if (prefix == std::string_view::npos || (rest != "b" && rest != "ib")) return 0;
-  return std::pow(rest == "b" ? 1000 : 1024, prefix + 1);
-}
-
-Size from_memory(const std::string& text, const std::vector<Layer>& layers) {
-  double number = 0;
-  const char* end = text.data() + text.size();
-  const char* unit = std::from_chars(text.data(), end, number).ptr;
-  number *= unit_bytes({unit, end});
-  if (std::isnan(number) || number < 1 || number > 0x1p62) {
+Capacity from_memory(const std::string& text, const std::vector<Layer>& layers) {
+  const int64_t bytes = parse_size(text).value_or(0);
+  if (bytes < 1 || bytes > int64_t{1} << 62) {
     throw InvalidArgument("--memory has \"" + text +
-                          "\"; give bytes, or sizes such as 8GiB,1.5TB (KiB, MiB, GiB and TiB are"
-                          " powers of 1024; kB, MB, GB and TB of 1000)");
+                          "\"; give bytes, or sizes such as 8GiB,1.5TB (" + kSizeUnits + ")");
   }
-  const auto bytes = static_cast<int64_t>(number);
   try {
     const Cache cache(
         {.layers = layers, .memory = bytes, .page_size = kBlockTokens, .device = "external"});
@@ -60,8 +41,8 @@ Size from_memory(const std::string& text, const std::vector<Layer>& layers) {
 
 }  // namespace
 
-std::vector<Size> resolve_sizes(const ReplayOptions& options) {
-  std::vector<Size> sizes;
+std::vector<Capacity> resolve_capacities(const ReplayOptions& options) {
+  std::vector<Capacity> sizes;
   sizes.reserve(options.capacity_blocks.size() + options.memory.size());
   for (const std::string& text : options.capacity_blocks) sizes.push_back(from_blocks(text));
   if (!options.memory.empty()) {

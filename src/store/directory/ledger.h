@@ -6,23 +6,24 @@
 #include <optional>
 #include <string_view>
 
-#include "store/file.h"
+#include "platform/file.h"
+#include "platform/file_lock.h"
 
 namespace pagedkv {
 
-/// A file in the directory holds the bytes in use, and is the lock on changing them. The count may
-/// be too high, after a crash or a deletion by hand, which only brings the next recount sooner.
+/// A file in the directory that counts the bytes in use. Writers lock it while they add or delete
+/// entries. After a crash or a deletion by hand the count may be too high, which does no harm: the
+/// files are counted again before any is deleted.
 class Ledger {
  public:
   static constexpr std::string_view kEntrySuffix = ".pagedkv";
   static constexpr int64_t kBlock = 4096;
 
-  /// What a file of `size` bytes counts as.
+  /// The bytes that a file of `size` bytes adds to the count: whole blocks, and at least one.
   static int64_t charge(int64_t size);
 
-  /// Holds the lock for as long as it lives. Errors: IoError if another keeps it for seconds.
+  /// Holds the lock for as long as it lives. Errors: IoError if it is not free within 5 s.
   Ledger(const std::filesystem::path& directory, int64_t size);
-  ~Ledger();
 
   /// Counts the files, and deletes the oldest entries if they exceed the size.
   void recount() { write(make_room(0)); }
@@ -37,6 +38,7 @@ class Ledger {
   int64_t make_room(int64_t wanted) const;
 
   File file_;
+  FileLock lock_;
   int64_t size_;
 };
 

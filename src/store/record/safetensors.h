@@ -33,7 +33,7 @@ const char* safetensors_name(DType dtype);
 /// Padded with spaces to a multiple of 8 bytes. Names and metadata must be ASCII.
 std::string encode_header(const Header& header);
 
-/// Checks the form alone, which nests three deep at most; sizes and offsets may be any from 0 on.
+/// Checks only the structure of the JSON. The caller must check that sizes and offsets agree.
 /// Errors: BadRecord.
 Header parse_header(std::string_view text);
 

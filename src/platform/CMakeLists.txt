@@ -1,0 +1,10 @@
+pagedkv_add_sources(
+  arena.cpp
+  file.cpp
+  file_calls.cpp
+  file_lock.cpp
+  process.cpp
+  socket.cpp
+  spill_file.cpp
+  thread_pool.cpp
+)

@@ -1,0 +1,23 @@
+#include "platform/file_lock.h"
+
+#include <sys/file.h>
+
+#include <cerrno>
+#include <thread>
+
+namespace pagedkv {
+
+FileLock::FileLock(const File& file, std::chrono::seconds timeout)
+    : descriptor_(file.descriptor()) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK && errno != EINTR) fail_io("lock", file.path(), errno);
+    if (std::chrono::steady_clock::now() > deadline) fail_io("lock", file.path(), ETIMEDOUT);
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+  }
+}
+
+// Closing the file would not release the lock if a child of fork() has the descriptor too.
+FileLock::~FileLock() { ::flock(descriptor_, LOCK_UN); }
+
+}  // namespace pagedkv

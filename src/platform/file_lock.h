@@ -1,0 +1,23 @@
+#pragma once
+
+#include <chrono>
+
+#include "platform/file.h"
+
+namespace pagedkv {
+
+/// An exclusive lock on a file. It shuts out every other `File` opened on the same path, in this
+/// process or another.
+class FileLock {
+ public:
+  /// `file` must outlive the lock. Errors: IoError, with ETIMEDOUT once `timeout` has passed.
+  FileLock(const File& file, std::chrono::seconds timeout);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace pagedkv
