@@ -1,5 +1,4 @@
 pagedkv_add_sources(
-  cpu/arena.cpp
   cpu/attention/attend.cpp
   cpu/attention/key_blocks.cpp
   cpu/attention/schedule.cpp

@@ -1,1 +1,11 @@
-pagedkv_add_sources(cpu_features.cpp)
+pagedkv_add_sources(
+  arena.cpp
+  cpu_features.cpp
+  file.cpp
+  file_calls.cpp
+  file_lock.cpp
+  process.cpp
+  socket.cpp
+  spill_file.cpp
+  thread_pool.cpp
+)

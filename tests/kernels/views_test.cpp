@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "backend/cpu/attention/attend.h"
-#include "base/thread_pool.h"
 #include "kernels/kernels.h"
 #include "kernels/own_memory.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::test {
 namespace {

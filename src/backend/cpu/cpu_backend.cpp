@@ -5,14 +5,14 @@
 #include <utility>
 #include <vector>
 
-#include "backend/cpu/arena.h"
 #include "backend/cpu/attention/task.h"
 #include "backend/cpu/formats/rows.h"
 #include "backend/cpu/page_layout.h"
 #include "backend/cpu/runner.h"
 #include "backend/cpu/scratch.h"
-#include "base/thread_pool.h"
 #include "base/views.h"
+#include "platform/arena.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {

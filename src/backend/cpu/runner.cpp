@@ -8,8 +8,8 @@
 #include "backend/cpu/page_layout.h"
 #include "backend/cpu/scratch.h"
 #include "base/check.h"
-#include "base/thread_pool.h"
 #include "base/views.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/attention/task.h"
 #include "backend/cpu/formats/rows.h"
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 

@@ -11,7 +11,7 @@
 #include "backend/cpu/kernel_set.h"
 #include "backend/cpu/ops/move_kernels.h"
 #include "base/dtype.h"
-#include "base/thread_pool.h"
+#include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {
