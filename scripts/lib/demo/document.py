@@ -63,6 +63,13 @@ def _decode(path: Path, data: bytes, encoding: str) -> str:
         raise DocumentError(f"{path} is not text in {encoding}; {_NAME_IT}") from error
 
 
+def _refuse_damaged_utf8(path: Path, data: bytes) -> None:
+    """One stray byte rules UTF-8 out, and a code page would then garble every accent."""
+    text = data.decode("utf-8", "replace")
+    if 0 < 2 * text.count("\ufffd") <= sum(not character.isascii() for character in text):
+        _decode(path, data, "utf-8")
+
+
 def read_document(path: Path, encoding: str | None = None) -> Document:
     try:
         data = path.read_bytes()
@@ -73,6 +80,8 @@ def read_document(path: Path, encoding: str | None = None) -> Document:
             raise DocumentError(f"{path} is {kind}; save it as plain text first")
 
     used = encoding or _detect(path, data)
+    if not encoding and not used.startswith("utf"):
+        _refuse_damaged_utf8(path, data)
     text = _decode(path, data, used).replace("\ufeff", "").removesuffix(_DOS_END)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if _CONTROL.search(text):

@@ -88,6 +88,7 @@ def test_another_script_is_read_once_its_encoding_is_named(demo, tmp_path):
         ("Маяк".encode("utf-16-le"), [], "--encoding"),
         ("灯台は北の崖にあります".encode("utf-16-le"), [], "--encoding"),
         ("café\nthé, café".encode()[:-1], [], "cut short in line 2"),
+        ("café\nthé, ".encode() + b"caf\xe9 au lait", [], "damaged or cut short in line 2"),
         (TEXT.encode("utf-16")[:-1], [], "--encoding"),
         (b"text", ["--encoding", "runes"], "runes"),
         (b"text", ["--model", "{folder}"], "cannot load the model"),
