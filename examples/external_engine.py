@@ -1,4 +1,4 @@
-"""An engine that keeps its own tensors, in vLLM's layout, and leaves the books to pagedkv.
+"""An engine that keeps its own tensors, in vLLM's layout, and leaves bookkeeping to pagedkv.
 
 It grows a tree of 20 forked sequences, and checks every step against dense attention over a
 private copy of each sequence.
@@ -32,10 +32,10 @@ class Engine:
         layer = pagedkv.Layer(
             query_heads=QUERY_HEADS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, format="float16"
         )
-        self.books = pagedkv.Cache(
+        self.cache = pagedkv.Cache(
             [layer] * LAYERS, memory=PAGES * PAGE_BYTES, page_size=PAGE_SIZE, device="external"
         )
-        shape = 2, LAYERS, self.books.page_count, PAGE_SIZE, KV_HEADS, HEAD_DIM
+        shape = 2, LAYERS, self.cache.page_count, PAGE_SIZE, KV_HEADS, HEAD_DIM
         self.keys, self.values = (list(half) for half in np.full(shape, np.nan, np.float16))
 
     def forward(self, batch: dict[pagedkv.Sequence, int], q: Array, k: Array, v: Array) -> Array:
@@ -43,7 +43,7 @@ class Engine:
         lengths = [len(sequence) + count for sequence, count in batch.items()]
         new, seen = np.cumsum(list(batch.values()))[:-1], np.cumsum(lengths)[:-1]
         out = np.empty_like(q)
-        with self.books.step(batch) as step:
+        with self.cache.step(batch) as step:
             table = step.page_table()
             ops.copy_blocks(self.keys, self.values, table.copies)
             block_tables = np.full((len(batch), np.diff(table.indptr).max()), -1, np.int32)
@@ -64,7 +64,7 @@ class Scenario:
 
     def __init__(self) -> None:
         self.engine, self.rng = Engine(), np.random.default_rng(0)
-        self.sequences = [self.engine.books.sequence() for _ in range(4)]
+        self.sequences = [self.engine.cache.sequence() for _ in range(4)]
         self.dense = [np.empty((2, LAYERS, 0, KV_HEADS, HEAD_DIM), np.float16)] * 4
 
     def append(self, counts: dict[int, int]) -> None:
@@ -99,7 +99,7 @@ class Scenario:
             self.dense[i] = self.dense[i][:, :, :-1]
 
     def report(self, stage: str) -> None:
-        pages = self.engine.books.stats().used_bytes // PAGE_BYTES
+        pages = self.engine.cache.stats().used_bytes // PAGE_BYTES
         print(f"{stage}: {sum(map(len, self.sequences))} tokens in {pages} pages")
 
 

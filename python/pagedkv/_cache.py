@@ -70,8 +70,8 @@ class Cache:
         states: The recurrent tensors that each sequence has.
         page_size: The tokens in a page. Multiples of 32 are the fastest.
         rewind: How far back from its greatest length a sequence can always go, windows or not.
-        device: "cpu"; "cuda:N", or "cuda" for torch's current GPU; or "external", to keep only the
-            books for tensors that the caller owns. A `torch.device` will do.
+        device: "cpu"; "cuda:N", or "cuda" for torch's current GPU; or "external", to do only the
+            bookkeeping for tensors that the caller owns. A `torch.device` will do.
         threads: The size of a pool for this cache alone. By default it runs on torch's threads if
             torch has been imported, and otherwise on a shared pool with a thread for each CPU.
         spill: Lets live sequences grow past `memory`, into a file.

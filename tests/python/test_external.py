@@ -1,4 +1,4 @@
-"""device="external", where pagedkv keeps the books, and the examples that use the operators."""
+"""device="external", where pagedkv does the bookkeeping, and the examples of the operators."""
 
 import random
 import re
@@ -17,13 +17,13 @@ PAGE_SIZE = 4
 PAGE_BYTES = PAGE_SIZE * 2 * 16 * 2
 
 
-def books(pages=16, **layer):
+def external_cache(pages=16, **layer):
     layers = [pagedkv.Layer(**SHAPE, **layer)]
     return pagedkv.Cache(layers, memory=pages * PAGE_BYTES, page_size=PAGE_SIZE, device="external")
 
 
 def test_the_table_is_what_flashinfer_and_the_operators_take():
-    cache = books()
+    cache = external_cache()
     assert cache.page_count == 16
     parent = cache.sequence()
     with cache.step({parent: 6}) as step:
@@ -67,7 +67,7 @@ def run_step(cache, pool, histories, batch):
 
 @pytest.mark.parametrize("window", [None, 6])
 def test_fork_truncate_reuse_and_eviction_keep_every_history(window):
-    rng, cache = random.Random(0), books(24, window=window)
+    rng, cache = random.Random(0), external_cache(24, window=window)
     pool, histories, past = np.zeros((cache.page_count, PAGE_SIZE), np.int64), {}, [[0]]
     for _ in range(1500):
         action = rng.choice(["new", "fork", "truncate", "close", "step", "step"])
@@ -104,8 +104,8 @@ def test_fork_truncate_reuse_and_eviction_keep_every_history(window):
 
 
 def test_pages_cost_no_memory_and_run_out_exactly():
-    assert books(2**30).page_count == 2**30
-    cache = books(3)
+    assert external_cache(2**30).page_count == 2**30
+    cache = external_cache(3)
     sequence = cache.sequence()
     with pytest.raises(pagedkv.OutOfPages):
         cache.step({sequence: 13})
@@ -114,7 +114,7 @@ def test_pages_cost_no_memory_and_run_out_exactly():
 
 
 def test_what_needs_the_bytes_is_refused_by_name():
-    cache, x = books(), np.zeros((2, 1, 16), np.float32)
+    cache, x = external_cache(), np.zeros((2, 1, 16), np.float32)
     sequence = cache.sequence()
     with cache.step({sequence: 2}) as step:
         with pytest.raises(pagedkv.InvalidArgument, match=r"^write: .*external"):
