@@ -1,5 +1,13 @@
 include(${PROJECT_SOURCE_DIR}/cmake/GTest.cmake)
 
+# The checker of the bookkeeping's invariants, which the library itself leaves out.
+add_library(invariant_checker STATIC
+  ${PROJECT_SOURCE_DIR}/src/pages/invariants.cpp
+  support/invariants.cpp
+)
+target_include_directories(invariant_checker PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(invariant_checker PRIVATE pagedkv_settings GTest::gtest)
+
 # It names no library and no device. Each program links its own.
 add_library(test_support STATIC
   cache/setups.cpp
@@ -12,7 +20,7 @@ add_library(test_support STATIC
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
   $<TARGET_PROPERTY:pagedkv,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_features(test_support PUBLIC cxx_std_20)
-target_link_libraries(test_support PUBLIC GTest::gtest_main Threads::Threads)
+target_link_libraries(test_support PUBLIC invariant_checker GTest::gtest_main Threads::Threads)
 
 # pagedkv_add_suite(NAME SOURCE...): tests that are compiled once and linked for each device.
 function(pagedkv_add_suite name)
@@ -57,11 +65,12 @@ pagedkv_add_suite(cache_suite
 pagedkv_add_test(cache_tests $<TARGET_OBJECTS:cache_suite>
   cache/errors_test.cpp
   cache/eviction_test.cpp
+  cache/invariants_test.cpp
   cache/lifetime_test.cpp
   cache/memory_test.cpp
   cache/spill_test.cpp
 )
-# For the file calls that tests can make fail.
+# For the file calls that tests can make fail, and the bookkeeping that they corrupt.
 target_include_directories(cache_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 pagedkv_add_test(heap_tests cache/heap_test.cpp)
@@ -72,7 +81,10 @@ add_subdirectory(c)
 
 # Without test_support, so that a build for ThreadSanitizer has little else to compile.
 add_executable(stress_test cache/stress_test.cpp)
-target_link_libraries(stress_test PRIVATE pagedkv::pagedkv GTest::gtest_main Threads::Threads)
+target_link_libraries(stress_test
+  PRIVATE invariant_checker pagedkv::pagedkv GTest::gtest_main Threads::Threads)
+# For the thread pool.
+target_include_directories(stress_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(stress_test PRIVATE -O0)
 add_test(NAME stress_test COMMAND stress_test --gtest_brief=1)
 add_subdirectory(cuda)

@@ -22,14 +22,15 @@ std::ostream& operator<<(std::ostream& out, const Member& member) {
   return out << member.call << ": sequence " << member.index << " of the batch";
 }
 
-History& history_of(Member member, const CacheImpl& cache, const Sequence* sequence) {
+SequencePages& pages_of(Member member, const CacheImpl& cache, const Sequence* sequence) {
   require(sequence != nullptr, member, " is null");
   SequenceImpl* impl = Access::impl(*sequence).get();
   require(impl == nullptr || impl->cache.get() == &cache, member,
           " belongs to another cache; step it there");
-  if (impl == nullptr || !impl->history) fail(member, " is closed; leave it out");
-  require(!impl->history->in_step, member, " is in another open step; commit or abort that first");
-  return *impl->history;
+  if (impl == nullptr || !impl->pages) fail(member, " is closed; leave it out");
+  require(impl->pages->pending == nullptr, member,
+          " is in another open step; commit or abort that first");
+  return *impl->pages;
 }
 
 int64_t count_of(Member member, const Append& append) {
@@ -54,19 +55,19 @@ bool branches(Member member, std::span<const int64_t> parents, int64_t count) {
   return !chain;
 }
 
-Kept check_path(Member member, const Growth& growth, std::span<const int64_t> path) {
+Accepted check_path(Member member, const PendingAppend& pending, std::span<const int64_t> path) {
   int64_t previous = -1;
   for (const int64_t token : path) {
-    require(token >= 0 && token < growth.count, member, " accepts token ", token, ", but has only ",
-            growth.count, " new ones");
-    const int64_t parent = growth.parents.empty() ? token - 1 : growth.parents[token];
+    require(token >= 0 && token < pending.count, member, " accepts token ", token,
+            ", but has only ", pending.count, " new ones");
+    const int64_t parent = pending.parents.empty() ? token - 1 : pending.parents[token];
     require(parent == previous, member, " accepts token ", token, ", whose parent is ", parent,
             ", after ", previous, "; accept a path that starts at a root");
     previous = token;
   }
   const int64_t count = std::ssize(path);
-  if (growth.snapshots.size() == 1 && count != 0 && count != growth.count) {
-    fail<CannotRewind>(member, " accepts ", count, " of ", growth.count,
+  if (pending.snapshots.size() == 1 && count != 0 && count != pending.count) {
+    fail<CannotRewind>(member, " accepts ", count, " of ", pending.count,
                        " tokens, where no recurrent state was set; use a per_token step");
   }
   return {count, path};
@@ -74,55 +75,56 @@ Kept check_path(Member member, const Growth& growth, std::span<const int64_t> pa
 
 }  // namespace
 
-std::vector<Growth> resolve_batch(std::string_view call, const CacheImpl& cache,
-                                  std::span<const Append> batch, const StepOptions& options) {
+std::vector<PendingAppend> resolve_batch(std::string_view call, const CacheImpl& cache,
+                                         std::span<const Append> batch,
+                                         const StepOptions& options) {
   require(!batch.empty(), call, ": the batch is empty; give at least one sequence");
-  std::vector<Growth> growths(batch.size());
-  std::unordered_set<const History*> seen;
+  std::vector<PendingAppend> appends(batch.size());
+  std::unordered_set<const SequencePages*> seen;
   int64_t tokens = 0;
   for (size_t i = 0; i < batch.size(); ++i) {
     const Member member{call, i};
-    Growth& growth = growths[i];
-    growth.history = &history_of(member, cache, batch[i].sequence);
-    require(batch.size() == 1 || seen.insert(growth.history).second, member,
+    PendingAppend& pending = appends[i];
+    pending.sequence = &pages_of(member, cache, batch[i].sequence);
+    require(batch.size() == 1 || seen.insert(pending.sequence).second, member,
             " is named twice; give all its new tokens at once");
-    growth.count = count_of(member, batch[i]);
-    require(growth.count <= kMaxBatchTokens - tokens, member, " has ", growth.count,
+    pending.count = count_of(member, batch[i]);
+    require(pending.count <= kMaxBatchTokens - tokens, member, " has ", pending.count,
             " new tokens, which overflows the ", kMaxBatchTokens, " that a step can take");
-    tokens += growth.count;
-    growth.tokens.assign(batch[i].tokens.begin(), batch[i].tokens.end());
-    if (!branches(member, batch[i].parents, growth.count)) continue;
-    require(cache.backend != nullptr, member,
+    tokens += pending.count;
+    pending.tokens.assign(batch[i].tokens.begin(), batch[i].tokens.end());
+    if (!branches(member, batch[i].parents, pending.count)) continue;
+    require(!cache.is_external(), member,
             " has parents that branch; device \"external\" cannot move the accepted tokens, so"
             " step a fork for each branch");
     require(cache.model.states.empty() || options.per_token, member,
             " has parents that branch, so each token has its own recurrent state; pass per_token");
-    growth.parents.assign(batch[i].parents.begin(), batch[i].parents.end());
+    pending.parents.assign(batch[i].parents.begin(), batch[i].parents.end());
   }
-  return growths;
+  return appends;
 }
 
-std::vector<Kept> resolve_accept(const StepImpl& step, std::span<const Growth> batch,
-                                 std::span<const Accept> accept) {
+std::vector<Accepted> resolve_accept(const StepImpl& step, std::span<const PendingAppend> batch,
+                                     std::span<const Accept> accept) {
   std::unordered_map<const SequenceImpl*, std::span<const int64_t>> paths;
   for (const Accept& item : accept) {
     require(item.sequence != nullptr, "commit: accept names a null sequence");
     require(paths.emplace(Access::impl(*item.sequence).get(), item.indexes).second,
             "commit: accept names a sequence twice; give one path for each");
   }
-  std::vector<Kept> kept(batch.size());
+  std::vector<Accepted> accepted(batch.size());
   for (size_t i = 0; i < batch.size(); ++i) {
     const Member member{"commit", i};
     if (const auto path = paths.extract(step.sequences[i].get())) {
-      kept[i] = check_path(member, batch[i], path.mapped());
+      accepted[i] = check_path(member, batch[i], path.mapped());
     } else {
       require(batch[i].parents.empty(), member,
               " is a tree that branches; name the path that stays in accept");
-      kept[i].count = batch[i].count;
+      accepted[i].count = batch[i].count;
     }
   }
   require(paths.empty(), "commit: accept names a sequence that is not in this step");
-  return kept;
+  return accepted;
 }
 
 }  // namespace pagedkv::detail

@@ -1,4 +1,4 @@
-// Checks what the caller says about a step's sequences, and restates it for the books.
+// Checks what the caller says about a step's sequences, and restates it for src/pages.
 #pragma once
 
 #include <span>
@@ -12,12 +12,12 @@
 namespace pagedkv::detail {
 
 /// Needs the cache's lock. Errors: InvalidArgument.
-std::vector<Growth> resolve_batch(std::string_view call, const CacheImpl& cache,
-                                  std::span<const Append> batch, const StepOptions& options);
+std::vector<PendingAppend> resolve_batch(std::string_view call, const CacheImpl& cache,
+                                         std::span<const Append> batch, const StepOptions& options);
 
 /// What stays of each sequence of an open step. It points into `accept`.
 /// Errors: InvalidArgument, CannotRewind.
-std::vector<Kept> resolve_accept(const StepImpl& step, std::span<const Growth> batch,
-                                 std::span<const Accept> accept);
+std::vector<Accepted> resolve_accept(const StepImpl& step, std::span<const PendingAppend> batch,
+                                     std::span<const Accept> accept);
 
 }  // namespace pagedkv::detail

@@ -86,7 +86,7 @@ std::shared_ptr<Executor> executor_for(const CacheOptions& options) {
 }
 
 std::shared_ptr<detail::CacheImpl> make_impl(const CacheOptions& options) {
-  // An inherited cache may have been copied in the middle of a change, so it is never taken apart.
+  // An inherited cache may have been copied in the middle of a change, so it is never destroyed.
   return {new detail::CacheImpl(checked(options)), [](detail::CacheImpl* impl) {
             if (!impl->inherited()) delete impl;
           }};
@@ -94,23 +94,24 @@ std::shared_ptr<detail::CacheImpl> make_impl(const CacheOptions& options) {
 
 /// Sequences may keep the cache alive, but its thread ends with the handle.
 void stop_writing(const std::shared_ptr<detail::CacheImpl>& impl) {
-  if (impl == nullptr || !impl->tiers || impl->inherited()) return;
+  if (impl == nullptr || !impl->stores || impl->inherited()) return;
   std::unique_lock lock(impl->mutex);
-  impl->tiers->stop(lock);
+  impl->stores->stop(lock);
 }
 
-/// Call it under the lock, before the batch is resolved for good: it may leave the lock.
+/// Lets the write queue copy out pages that the batch may evict. It may release the lock for a
+/// while, so resolve the batch again afterwards.
 void make_room(std::string_view call, detail::CacheImpl& cache, std::unique_lock<std::mutex>& lock,
                std::span<const Append> batch, const StepOptions& options) {
-  if (!cache.tiers || cache.tiers->queue().idle()) return;
-  cache.tiers->make_room(lock, resolve_batch(call, cache, batch, options), options.per_token);
+  if (!cache.stores || cache.stores->queue().idle()) return;
+  cache.stores->make_room(lock, resolve_batch(call, cache, batch, options), options.per_token);
 }
 
 }  // namespace
 
 namespace detail {
 
-CacheImpl& present(std::string_view call, const std::shared_ptr<CacheImpl>& impl) {
+CacheImpl& impl_of(std::string_view call, const std::shared_ptr<CacheImpl>& impl) {
   require(impl != nullptr, call, ": the cache was moved from");
   return *impl;
 }
@@ -118,9 +119,9 @@ CacheImpl& present(std::string_view call, const std::shared_ptr<CacheImpl>& impl
 CacheImpl::CacheImpl(const CacheOptions& options)
     : device(parse_device(options.device)),
       model(options.layers, options.states, options.page_size),
-      books(model, options.memory, options.rewind, options.spill ? options.spill->size : 0),
+      manager(model, options.memory, options.rewind, options.spill ? options.spill->size : 0),
       identity(describe_model(options, model)) {
-  const int64_t capacity = books.pool().capacity();
+  const int64_t capacity = manager.pool().memory().capacity();
   if (options.device == "external") {
     const int64_t pages = capacity / model.groups[0].page_bytes;
     require(pages <= std::numeric_limits<int32_t>::max(), "Cache: memory makes ", pages,
@@ -131,15 +132,16 @@ CacheImpl::CacheImpl(const CacheOptions& options)
   if (device.kind == Device::Kind::kCuda) {
     backend = cuda::make_backend(model, capacity, device.index);
   } else {
-    cpu::MappedFile spill{.address = books.spill().address(), .bytes = books.spill().capacity()};
+    cpu::MappedFile spill{.address = manager.pool().spill().address(),
+                          .bytes = manager.pool().spill().capacity()};
     if (options.spill) {
       spill.descriptor = spill_file.emplace(options.spill->directory, spill.bytes).descriptor();
     }
     backend = cpu::make_backend(model, capacity, executor, spill);
   }
-  site.emplace(Site{mutex, books, *backend, *executor, identity,
-                    [this](Arrival& arrival) { return reserve(arrival); }});
-  if (!options.stores.empty()) tiers.emplace(*site, options.stores);
+  context.emplace(TransferContext{mutex, manager, *backend, *executor, identity,
+                                  [this](PendingLoad& load) { return reserve(load); }});
+  if (!options.stores.empty()) stores.emplace(*context, options.stores);
 }
 
 void CacheImpl::check_stream(std::string_view call, Stream stream) const {
@@ -158,7 +160,7 @@ std::unique_lock<std::mutex> CacheImpl::lock(std::string_view call) {
 }
 
 Backend& CacheImpl::storage(std::string_view call) const {
-  require(backend != nullptr, call,
+  require(!is_external(), call,
           R"(: not available on device "external", where the caller holds the tensors)");
   return *backend;
 }
@@ -173,7 +175,7 @@ const LayerSpec& CacheImpl::layer(std::string_view call, int64_t index) const {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): by value, to take a braced list.
 Cache::Cache(CacheOptions options) : impl_(make_impl(options)) {
-  if (impl_->tiers) impl_->tiers->queue().set_owner(impl_);
+  if (impl_->stores) impl_->stores->queue().set_owner(impl_);
 }
 
 Cache::Cache(Cache&&) noexcept = default;
@@ -185,83 +187,88 @@ Cache& Cache::operator=(Cache&& other) noexcept {
 }
 
 Sequence Cache::sequence(std::span<const Token> prompt, const LookupOptions& options) {
-  detail::CacheImpl& cache = present("sequence", impl_);
+  detail::CacheImpl& cache = impl_of("sequence", impl_);
   const int64_t limit = options.limit.value_or(kEndless);
   require(limit >= 0, "sequence: limit is ", limit, "; it cannot be negative");
   // The last token is always computed, since the model needs its output.
   const int64_t longest = std::clamp<int64_t>(std::ssize(prompt) - 1, 0, limit);
   auto sequence = std::make_shared<detail::SequenceImpl>(impl_);
   auto lock = cache.lock("sequence");
-  History& history =
-      sequence->history.emplace(cache.books.open(options.scope, prompt.first(longest)));
-  if (cache.tiers) {
-    cache.tiers->extend_hit(lock, history, options.scope, prompt, longest);
-    cache.tiers->opened(history);
+  std::optional<SequencePages>& hit = sequence->pages;
+  hit.emplace(cache.manager.open(options.scope, prompt.first(longest)));
+  if (cache.stores) {
+    cache.stores->extend_hit(lock, hit, options.scope, prompt, longest);
+    cache.stores->opened(*hit);
   }
   cache.lookup_tokens += std::ssize(prompt);
-  cache.hit_tokens += history.length;
+  cache.hit_tokens += hit->length;
   return detail::Access::wrap(std::move(sequence));
 }
 
 Step Cache::step(std::span<const Append> batch, const StepOptions& options) {
-  detail::CacheImpl& cache = present("step", impl_);
+  detail::CacheImpl& cache = impl_of("step", impl_);
   cache.check_stream("step", options.stream);
   auto step = std::make_unique<detail::StepImpl>();
   step->cache = impl_;
   step->per_token = options.per_token;
   step->sequences.reserve(batch.size());
-  cache.with_room("step", [&](std::unique_lock<std::mutex>& lock) {
-    make_room("step", cache, lock, batch, options);
-    step->transaction.emplace(cache.books, resolve_batch("step", cache, batch, options),
-                              options.per_token);
-    for (const Append& append : batch) {
-      step->sequences.push_back(detail::Access::impl(*append.sequence));
-    }
+  std::vector<PendingAppend> appends;
+  PageNeeds needs;
+  auto lock = cache.lock_for_pages("step", [&](std::unique_lock<std::mutex>& held) {
+    make_room("step", cache, held, batch, options);
+    appends = resolve_batch("step", cache, batch, options);
+    needs = page_needs(cache.manager, appends, options.per_token);
+    return std::span(needs.counts);
   });
+  step->transaction.emplace(cache.manager, std::move(appends), options.per_token, needs);
+  for (const Append& append : batch) {
+    step->sequences.push_back(detail::Access::impl(*append.sequence));
+  }
+  lock.unlock();
   step->start(options.stream);
   return detail::Access::wrap(std::move(step));
 }
 
 bool Cache::fits(std::span<const Append> batch, const StepOptions& options) const {
-  detail::CacheImpl& cache = present("fits", impl_);
+  detail::CacheImpl& cache = impl_of("fits", impl_);
   auto lock = cache.lock("fits");
   make_room("fits", cache, lock, batch, options);
-  return Transaction::fits(cache.books, resolve_batch("fits", cache, batch, options),
-                           options.per_token);
+  const std::vector<PendingAppend> appends = resolve_batch("fits", cache, batch, options);
+  return cache.manager.pool().fits(page_needs(cache.manager, appends, options.per_token).counts);
 }
 
 void Cache::drop_cached() {
-  detail::CacheImpl& cache = present("drop_cached", impl_);
+  detail::CacheImpl& cache = impl_of("drop_cached", impl_);
   cache.check_process("drop_cached");
   cache.shrink_spill();
   auto lock = cache.lock("drop_cached");
-  if (cache.tiers) cache.tiers->queue().make_room(lock, 0, false);
-  for (const Range unused : cache.books.pool().drop_cached()) {
-    if (cache.backend != nullptr) cache.backend->discard(unused);
+  if (cache.stores) cache.stores->queue().make_room(lock, 0, false);
+  for (const Range unused : cache.manager.pool().drop_cached()) {
+    if (!cache.is_external()) cache.backend->discard(unused);
   }
 }
 
 Stats Cache::stats() const {
-  detail::CacheImpl& cache = present("stats", impl_);
+  detail::CacheImpl& cache = impl_of("stats", impl_);
   auto lock = cache.lock("stats");
-  if (cache.tiers) cache.tiers->queue().settle(lock);
-  const Pool& pool = cache.books.pool();
+  if (cache.stores) cache.stores->queue().wait_for_copying(lock);
+  const Pool& pool = cache.manager.pool();
   return {.page_size = cache.model.page_size,
-          .used_bytes = pool.used_bytes(),
+          .used_bytes = pool.memory().used_bytes(),
           .cached_bytes = pool.cached_bytes(),
-          .free_bytes = pool.capacity() - pool.used_bytes() - pool.cached_bytes(),
-          .spilled_bytes = cache.books.spill().used_bytes(),
+          .free_bytes = pool.free_bytes(),
+          .spilled_bytes = pool.spill().used_bytes(),
           .lookup_tokens = cache.lookup_tokens,
           .hit_tokens = cache.hit_tokens,
-          .evicted_pages = pool.evicted_pages() + cache.books.spill().evicted_pages(),
-          .store_errors = cache.tiers ? cache.tiers->errors() : 0};
+          .evicted_pages = pool.evicted_pages(),
+          .store_errors = cache.stores ? cache.stores->errors() : 0};
 }
 
 int64_t Cache::page_count() const {
-  detail::CacheImpl& cache = present("page_count", impl_);
-  require(cache.backend == nullptr,
+  detail::CacheImpl& cache = impl_of("page_count", impl_);
+  require(cache.is_external(),
           R"(page_count: only device "external" hands out page ids; see stats for sizes)");
-  return cache.books.pool().capacity() / cache.model.groups[0].page_bytes;
+  return cache.manager.pool().memory().capacity() / cache.model.groups[0].page_bytes;
 }
 
 }  // namespace pagedkv

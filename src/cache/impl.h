@@ -12,11 +12,11 @@
 #include "base/process.h"
 #include "model/model.h"
 #include "pagedkv/cache.h"
-#include "pages/books.h"
+#include "pages/page_manager.h"
 #include "pages/transaction.h"
 #include "plan/plan.h"
 #include "store/spill_file.h"
-#include "tiers/tiers.h"
+#include "tiers/prefixes/prefix_stores.h"
 
 namespace pagedkv::detail {
 
@@ -26,33 +26,35 @@ struct CacheImpl {
   /// Whether it was made before this process forked. Its lock may then be held for ever.
   [[nodiscard]] bool inherited() const { return generation != process_generation(); }
 
+  /// Whether the device is "external": the caller keeps the tensors, and there is no back end.
+  [[nodiscard]] bool is_external() const { return backend == nullptr; }
+
   /// Errors: InvalidArgument if it is inherited.
   void check_process(std::string_view call) const;
   [[nodiscard]] std::unique_lock<std::mutex> lock(std::string_view call);
 
-  /// Runs `take` under the lock, and again if the spill file first had to grow for it. So it must
-  /// change nothing before it has its pages. Errors: IoError if the file cannot grow.
-  template <class Take>
-  void with_room(std::string_view call, const Take& take) {
+  /// Returns the lock once the spill file is large enough for the pages of each kind that
+  /// `count(lock)` asks for. The file grows outside the lock, after which `count` is called again.
+  /// Errors: IoError if the file cannot grow.
+  template <class Count>
+  [[nodiscard]] std::unique_lock<std::mutex> lock_for_pages(std::string_view call,
+                                                            const Count& count) {
     std::unique_lock resizing(spill_mutex, std::defer_lock);
-    while (true) {
-      try {
-        auto locked = lock(call);
-        return take(locked);
-      } catch (const NotBacked& needed) {
-        if (!resizing) resizing.lock();  // And kept, so that nobody shrinks the file meanwhile.
-        grow_spill(needed.bytes);
-      }
+    auto locked = lock(call);
+    while (const int64_t bytes = manager.pool().spill_file_needed(count(locked))) {
+      locked.unlock();
+      if (!resizing) resizing.lock();  // It stays locked, so that the file cannot shrink again.
+      grow_spill(bytes);
+      locked.lock();
     }
+    return locked;
   }
   /// Needs `spill_mutex`.
   void grow_spill(int64_t bytes);
   void shrink_spill();
 
-  /// See `Site::reserve`.
-  bool reserve(Arrival& arrival);
-  /// Needs the lock.
-  void close(History& history);
+  /// See `TransferContext::reserve`.
+  bool reserve(PendingLoad& load);
 
   /// Errors: InvalidArgument for device "external".
   [[nodiscard]] Backend& storage(std::string_view call) const;
@@ -66,21 +68,30 @@ struct CacheImpl {
   const uint64_t generation = process_generation();
   const Device device;  // Of the tensors that steps take.
   const Model model;
-  std::mutex mutex;  // Guards the books, the counters and every history.
-  Books books;
-  std::mutex spill_mutex;  // Guards the file's size. Taken before `mutex`.
+  // The cache's lock. It guards `manager`, `stores`, the two counters and every `SequencePages`. It
+  // is never held during kernels or I/O. The other members do not change after construction.
+  std::mutex mutex;
+  PageManager manager;
+  std::mutex spill_mutex;  // Guards the size of `spill_file`. Taken before `mutex`.
   std::optional<SpillFile> spill_file;
   const Metadata identity;
   std::shared_ptr<Executor> executor;
-  std::unique_ptr<Backend> backend;  // Null for device "external".
-  std::optional<Site> site;          // With the back end.
-  std::optional<Tiers> tiers;        // With stores.
+  std::unique_ptr<Backend> backend;        // Null for device "external".
+  std::optional<TransferContext> context;  // Empty for device "external".
+  std::optional<PrefixStores> stores;      // Empty if no stores were given.
   int64_t lookup_tokens = 0;
   int64_t hit_tokens = 0;
 };
 
 /// Errors: InvalidArgument for a handle that was moved from.
-CacheImpl& present(std::string_view call, const std::shared_ptr<CacheImpl>& impl);
+CacheImpl& impl_of(std::string_view call, const std::shared_ptr<CacheImpl>& impl);
+
+/// Empties `holder` without running its destructor. This is for an inherited cache, whose page
+/// tables may have been copied in the middle of a change and must not be touched.
+template <class Holder>
+void leak(std::optional<Holder>& holder) noexcept {
+  std::construct_at(&holder);
+}
 
 /// Shared by the handle and an open step, so a sequence that is dropped in a step closes after it.
 struct SequenceImpl {
@@ -89,15 +100,18 @@ struct SequenceImpl {
   SequenceImpl& operator=(const SequenceImpl&) = delete;
   ~SequenceImpl();
 
+  /// Needs the cache's lock.
+  void close();
+
   const std::shared_ptr<CacheImpl> cache;
-  std::optional<History> history;  // Empty once closed.
+  std::optional<SequencePages> pages;  // Empty once closed.
 };
 
 struct StepImpl {
   StepImpl() = default;
   StepImpl(const StepImpl&) = delete;
   StepImpl& operator=(const StepImpl&) = delete;
-  ~StepImpl() { abort(); }
+  ~StepImpl();
 
   /// Plans the writes and copies shared pages, once `transaction` holds the pages.
   void start(Stream stream);
@@ -105,7 +119,7 @@ struct StepImpl {
   void end() noexcept;
 
   std::shared_ptr<CacheImpl> cache;
-  std::mutex mutex;  // Taken before the cache's.
+  std::mutex mutex;  // Guards the members below. Taken before the cache's.
   std::vector<std::shared_ptr<SequenceImpl>> sequences;
   bool per_token = false;
   std::optional<Transaction> transaction;  // Empty once the step has ended.
@@ -116,7 +130,7 @@ struct StepImpl {
   std::vector<bool> states_written;
 };
 
-/// The door between the handles and this file.
+/// Reaches the private members of the public handles.
 struct Access {
   static Sequence wrap(std::shared_ptr<SequenceImpl> impl) { return Sequence(std::move(impl)); }
   static Step wrap(std::unique_ptr<StepImpl> impl) { return Step(std::move(impl)); }

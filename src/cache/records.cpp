@@ -3,7 +3,7 @@
 
 #include "base/check.h"
 #include "cache/impl.h"
-#include "tiers/saved_sequence.h"
+#include "tiers/saved/saved_sequence.h"
 
 namespace pagedkv {
 namespace {
@@ -15,19 +15,14 @@ void check_path(std::string_view call, const std::filesystem::path& path) {
 
 }  // namespace
 
-bool detail::CacheImpl::reserve(Arrival& arrival) {
-  bool fits = false;
-  with_room("load", [&](std::unique_lock<std::mutex>& held) {
-    if (tiers) tiers->make_room(held, arrival);
-    fits = arrival.fits();
-    if (fits) arrival.reserve();
+bool detail::CacheImpl::reserve(PendingLoad& load) {
+  const auto locked = lock_for_pages("load", [&](std::unique_lock<std::mutex>& held) {
+    if (stores) stores->make_room(held, load);
+    return load.missing();
   });
-  return fits;
-}
-
-void detail::CacheImpl::close(History& history) {
-  if (tiers) tiers->closing(history);
-  books.close(history);
+  if (!load.fits()) return false;
+  load.reserve();
+  return true;
 }
 
 void Sequence::save(const std::filesystem::path& path) const {
@@ -35,29 +30,30 @@ void Sequence::save(const std::filesystem::path& path) const {
   detail::CacheImpl& cache = *impl_->cache;
   check_path("save", path);
   static_cast<void>(cache.storage("save"));
+  ReleaseUnderLock<SequencePages> fork(cache.mutex);
   auto lock = cache.lock("save");
-  require(impl_->history.has_value(), "save: the sequence is closed");
-  History fork = cache.books.fork(*impl_->history, impl_->history->length);
+  require(impl_->pages.has_value(), "save: the sequence is closed");
+  fork.emplace(cache.manager.fork(*impl_->pages, impl_->pages->length));
   lock.unlock();
-  save_sequence(*cache.site, std::move(fork), path);
+  save_sequence(*cache.context, *fork, path);
 }
 
 Sequence Cache::load(const std::filesystem::path& path) {
-  detail::CacheImpl& cache = detail::present("load", impl_);
+  detail::CacheImpl& cache = detail::impl_of("load", impl_);
   cache.check_process("load");
   check_path("load", path);
   static_cast<void>(cache.storage("load"));
   auto sequence = std::make_shared<detail::SequenceImpl>(impl_);
-  History& history = sequence->history.emplace(load_sequence(*cache.site, path));
+  load_sequence(*cache.context, path, sequence->pages);
   const auto lock = cache.lock("load");
-  if (cache.tiers) cache.tiers->opened(history);
+  if (cache.stores) cache.stores->opened(*sequence->pages);
   return detail::Access::wrap(std::move(sequence));
 }
 
 void Cache::flush() {
-  detail::CacheImpl& cache = detail::present("flush", impl_);
+  detail::CacheImpl& cache = detail::impl_of("flush", impl_);
   auto lock = cache.lock("flush");
-  if (cache.tiers) cache.tiers->flush(lock);
+  if (cache.stores) cache.stores->flush(lock);
 }
 
 }  // namespace pagedkv

@@ -14,23 +14,23 @@ using detail::CacheImpl;
 using detail::SequenceImpl;
 
 /// An open sequence, under its cache's lock.
-class Locked {
+class LockedSequence {
  public:
-  Locked(std::string_view call, const std::shared_ptr<SequenceImpl>& impl) : call_(call) {
+  LockedSequence(std::string_view call, const std::shared_ptr<SequenceImpl>& impl) : call_(call) {
     if (impl != nullptr) lock_ = impl->cache->lock(call);
-    if (impl == nullptr || !impl->history) fail(call, ": the sequence is closed");
+    if (impl == nullptr || !impl->pages) fail(call, ": the sequence is closed");
     cache = impl->cache.get();
-    history = &*impl->history;
+    pages = &*impl->pages;
   }
 
   void check_changeable() const {
-    require(!history->in_step, call_,
+    require(pages->pending == nullptr, call_,
             ": the sequence is in an open step; commit or abort it first");
   }
 
   void check_position(std::string_view name, int64_t position) const {
-    require(position >= 0 && position <= history->length, call_, ": ", name, " is ", position,
-            "; it must be from 0 to the sequence's length, ", history->length);
+    require(position >= 0 && position <= pages->length, call_, ": ", name, " is ", position,
+            "; it must be from 0 to the sequence's length, ", pages->length);
   }
 
   void check_range(Range range) const {
@@ -42,7 +42,7 @@ class Locked {
 
   void check_rewind(std::string_view name, int64_t position) const {
     check_position(name, position);
-    const int64_t point = rewind_point(cache->model, *history, position);
+    const int64_t point = rewind_point(cache->model, *pages, position);
     if (point == position) return;
     fail<CannotRewind>(call_, ": ", name, " is ", position,
                        ", but the keys or the state needed there are gone; the nearest rewind_point"
@@ -52,125 +52,121 @@ class Locked {
 
   void check_can_hide() const {
     check_changeable();
-    require(cache->backend != nullptr, call_,
+    require(!cache->is_external(), call_,
             R"(: not available on device "external": a page table cannot hide tokens)");
   }
 
   CacheImpl* cache = nullptr;
-  History* history = nullptr;
+  SequencePages* pages = nullptr;
 
  private:
   std::string_view call_;
   std::unique_lock<std::mutex> lock_;
 };
 
-/// Keeps the pages of a range as they are while they are read outside the lock.
-class PinnedRange {
- public:
-  PinnedRange(const PinnedRange&) = delete;
-  PinnedRange& operator=(const PinnedRange&) = delete;
-
-  PinnedRange(const std::shared_ptr<SequenceImpl>& impl, int64_t layer, Range range) {
-    const Locked sequence("read", impl);
-    cache_ = sequence.cache;
-    const GroupTable& table = sequence.history->tables[cache_->layer("read", layer).group];
-    sequence.check_range(range);
-    require(table.held.contains(range), "read: positions [", range.start, ", ", range.stop,
-            ") of layer ", layer,
-            " are gone, at least in part: a window, slide or keep let them go");
-    const int64_t page_size = cache_->model.page_size;
-    for (int64_t at = range.start; at < range.stop; at += spans_.back().count) {
-      pages_.push_back(table.find(at / page_size));
-      spans_.push_back(
-          {.page = pages_.back()->address,
-           .position = at,
-           .first = static_cast<int32_t>(at % page_size),
-           .count = static_cast<int32_t>(std::min(range.stop - at, page_size - at % page_size))});
-    }
-    for (Page* page : pages_) cache_->books.pool().acquire(page);
+/// Pins the pages of a range, so that they can be read outside the lock, and returns their spans.
+std::vector<Span> pin_range(const std::shared_ptr<SequenceImpl>& impl, int64_t layer, Range range,
+                            std::optional<PinnedPages>& pinned) {
+  const LockedSequence sequence("read", impl);
+  CacheImpl& cache = *sequence.cache;
+  const GroupTable& table = sequence.pages->tables[cache.layer("read", layer).group];
+  sequence.check_range(range);
+  require(table.held.contains(range), "read: positions [", range.start, ", ", range.stop,
+          ") of layer ", layer, " are gone, at least in part: a window, slide or keep let them go");
+  const int64_t page_size = cache.model.page_size;
+  auto& entries = pinned.emplace(cache.manager.new_pins()).table.entries;
+  std::vector<Span> spans;
+  for (int64_t at = range.start; at < range.stop; at += spans.back().count) {
+    entries.push_back({at / page_size, PageRef(table.find(at / page_size))});
+    spans.push_back(
+        {.page = entries.back().page->address(),
+         .position = at,
+         .first = static_cast<int32_t>(at % page_size),
+         .count = static_cast<int32_t>(std::min(range.stop - at, page_size - at % page_size))});
   }
-
-  ~PinnedRange() {
-    const std::scoped_lock lock(cache_->mutex);
-    std::for_each(pages_.rbegin(), pages_.rend(),
-                  [&](Page* page) { cache_->books.pool().release(page); });
-  }
-
-  [[nodiscard]] std::span<const Span> spans() const { return spans_; }
-
- private:
-  CacheImpl* cache_ = nullptr;
-  std::vector<Page*> pages_;
-  std::vector<Span> spans_;
-};
+  return spans;
+}
 
 }  // namespace
 
 detail::SequenceImpl::~SequenceImpl() {
-  if (!history || cache->inherited()) return;
+  if (!pages) return;
+  if (cache->inherited()) {
+    leak(pages);
+    return;
+  }
   const std::scoped_lock lock(cache->mutex);
-  cache->close(*history);
+  close();
+}
+
+void detail::SequenceImpl::close() {
+  if (cache->stores) cache->stores->closing(*pages);
+  cache->manager.close(*pages);
+  pages.reset();
 }
 
 Sequence::Sequence(Sequence&&) noexcept = default;
 Sequence& Sequence::operator=(Sequence&&) noexcept = default;
 Sequence::~Sequence() = default;
 
-int64_t Sequence::length() const { return Locked("length", impl_).history->length; }
+int64_t Sequence::length() const { return LockedSequence("length", impl_).pages->length; }
 
 std::vector<Token> Sequence::tokens() const {
-  return PrefixIndex::tokens(Locked("tokens", impl_).history->cursor);
+  return LockedSequence("tokens", impl_).pages->cursor.tokens();
 }
 
 Sequence Sequence::fork(std::optional<int64_t> at) const {
-  const Locked parent("fork", impl_);
+  const LockedSequence parent("fork", impl_);
   if (at) parent.check_rewind("at", *at);
   auto child = std::make_shared<SequenceImpl>(impl_->cache);
-  child->history = parent.cache->books.fork(*parent.history, at.value_or(parent.history->length));
+  child->pages.emplace(
+      parent.cache->manager.fork(*parent.pages, at.value_or(parent.pages->length)));
   return Sequence(std::move(child));
 }
 
 void Sequence::truncate(int64_t length) {
-  const Locked sequence("truncate", impl_);
+  const LockedSequence sequence("truncate", impl_);
   sequence.check_changeable();
   sequence.check_rewind("length", length);
-  sequence.cache->books.truncate(*sequence.history, length);
+  sequence.cache->manager.truncate(*sequence.pages, length);
 }
 
 int64_t Sequence::rewind_point(int64_t at) const {
-  const Locked sequence("rewind_point", impl_);
+  const LockedSequence sequence("rewind_point", impl_);
   sequence.check_position("at", at);
-  return pagedkv::rewind_point(sequence.cache->model, *sequence.history, at);
+  return pagedkv::rewind_point(sequence.cache->model, *sequence.pages, at);
 }
 
 void Sequence::slide(int64_t window, int64_t sinks) {
-  const Locked sequence("slide", impl_);
+  const LockedSequence sequence("slide", impl_);
   sequence.check_can_hide();
   require(window >= 1 && window < kEndless, "slide: window is ", window,
           "; it must be at least 1, and below 2^61");
   require(sinks >= 0 && sinks < window, "slide: sinks is ", sinks,
           "; it must be from 0 to window - 1 = ", window - 1, ", since the window counts them");
-  const Visibility& visibility = sequence.history->visibility;
+  const Visibility& visibility = sequence.pages->visibility;
   require(visibility.recent == kEndless ||
               (sinks <= visibility.sinks && window - sinks <= visibility.recent),
           "slide: a second slide may only narrow, but window ", window, " with ", sinks,
           " sinks would show keys that window ", visibility.sinks + visibility.recent, " with ",
           visibility.sinks, " sinks hides");
-  sequence.cache->books.slide(*sequence.history, sinks, window - sinks);
+  sequence.cache->manager.slide(*sequence.pages, sinks, window - sinks);
 }
 
 void Sequence::keep(std::span<const Range> ranges) {
-  const Locked sequence("keep", impl_);
+  const LockedSequence sequence("keep", impl_);
   sequence.check_can_hide();
   require(sequence.cache->model.states.empty(),
           "keep: the cache has recurrent state, which cannot forget tokens; truncate instead");
   for (const Range range : ranges) sequence.check_range(range);
-  sequence.cache->books.keep(*sequence.history, RangeSet::from(ranges));
+  sequence.cache->manager.keep(*sequence.pages, RangeSet::from(ranges));
 }
 
 void Sequence::read(int64_t layer, Range range, const MutableTensorView& keys,
                     const MutableTensorView& values, Stream stream) const {
-  const PinnedRange pinned(impl_, layer, range);
+  require(impl_ != nullptr, "read: the sequence is closed");
+  ReleaseUnderLock<PinnedPages> pinned(impl_->cache->mutex);
+  const std::vector<Span> spans = pin_range(impl_, layer, range, pinned);
   Backend& storage = impl_->cache->storage("read");
   const LayerSpec& spec = impl_->cache->model.layers[layer];
   const auto check = [&](Argument argument, const TensorView& out, int64_t dim) {
@@ -185,23 +181,22 @@ void Sequence::read(int64_t layer, Range range, const MutableTensorView& keys,
   if (keys.device != Device{}) check_device({"read", "keys"}, keys, impl_->cache->device);
   check_device({"read", "values"}, values, keys.device);
   impl_->cache->check_stream("read", stream);
-  storage.read(layer, pinned.spans(), keys, values, stream);
+  storage.read(layer, spans, keys, values, stream);
 }
 
 void Sequence::close() {
   if (impl_ == nullptr || impl_->cache->inherited()) return;
   const auto lock = impl_->cache->lock("close");
-  if (!impl_->history) return;
-  require(!impl_->history->in_step,
+  if (!impl_->pages) return;
+  require(impl_->pages->pending == nullptr,
           "close: the sequence is in an open step; commit or abort it first");
-  impl_->cache->close(*impl_->history);
-  impl_->history.reset();
+  impl_->close();
 }
 
 bool Sequence::is_open() const {
   if (impl_ == nullptr || impl_->cache->inherited()) return false;
   const auto lock = impl_->cache->lock("is_open");
-  return impl_->history.has_value();
+  return impl_->pages.has_value();
 }
 
 }  // namespace pagedkv

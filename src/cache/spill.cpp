@@ -1,4 +1,5 @@
-// Keeps the spill file as long as the spill pool needs it, without I/O under the cache's lock.
+// Keeps the spill file as large as the pool's spill region needs, with no I/O under the cache's
+// lock.
 #include "cache/impl.h"
 
 namespace pagedkv::detail {
@@ -6,14 +7,14 @@ namespace pagedkv::detail {
 void CacheImpl::grow_spill(int64_t bytes) {
   spill_file->grow(bytes);
   const std::scoped_lock lock(mutex);
-  books.spill().set_backed(spill_file->size());
+  manager.pool().set_spill_file_bytes(spill_file->size());
 }
 
 void CacheImpl::shrink_spill() {
   if (!spill_file) return;
   const std::scoped_lock resizing(spill_mutex);
   std::unique_lock lock(mutex);
-  const int64_t bytes = books.spill().trim();
+  const int64_t bytes = manager.pool().trim_spill();
   lock.unlock();
   spill_file->shrink(bytes);
 }

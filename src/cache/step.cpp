@@ -17,9 +17,9 @@ namespace {
 using detail::StepImpl;
 
 /// An open step, under its own lock.
-class Open {
+class OpenStep {
  public:
-  Open(std::string_view call, const std::unique_ptr<StepImpl>& impl) : call_(call) {
+  OpenStep(std::string_view call, const std::unique_ptr<StepImpl>& impl) : call_(call) {
     if (impl != nullptr) {
       impl->cache->check_process(call);
       lock_ = std::unique_lock(impl->mutex);
@@ -55,7 +55,7 @@ class Open {
   }
 
   void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v) const {
-    step->layers_written[layer] = false;  // Stays so if the host's executor throws half-way.
+    step->layers_written[layer] = false;  // It stays false if the host's executor throws half-way.
     step->runner->write(layer, k, v ? &*v : nullptr);
     step->layers_written[layer] = true;
   }
@@ -81,7 +81,7 @@ class Open {
   std::unique_lock<std::mutex> lock_;
 };
 
-AttendArguments check_attend(const Open& open, const LayerSpec& spec, const TensorView& q,
+AttendArguments check_attend(const OpenStep& open, const LayerSpec& spec, const TensorView& q,
                              const MutableTensorView& out, const AttendOptions& options) {
   open.check_rows("q", q, spec.query_heads, spec.keys.dim, "[tokens, query_heads, head_dim]");
   open.check_rows("out", out, spec.query_heads, spec.values.dim,
@@ -127,11 +127,16 @@ std::optional<std::string> first_unwritten(const StepImpl& step) {
 
 }  // namespace
 
+detail::StepImpl::~StepImpl() {
+  abort();
+  if (transaction) leak(transaction);  // Only in an inherited cache does `abort` leave it.
+}
+
 void detail::StepImpl::start(Stream stream) {
   if (!transaction) return;
   const Model& model = cache->model;
   writes = plan_writes(model, transaction->batch());
-  if (cache->backend == nullptr) return;
+  if (cache->is_external()) return;
   plans.resize(model.groups.size());
   layers_written.resize(model.layers.size());
   states_written.resize(model.states.size());
@@ -145,7 +150,7 @@ void detail::StepImpl::start(Stream stream) {
 
 void detail::StepImpl::abort() noexcept {
   if (!transaction || cache->inherited()) return;
-  runner.reset();  // Before its pages can go to another step.
+  runner.reset();  // Its work must end before its pages can go to another step.
   {
     const std::scoped_lock lock(cache->mutex);
     transaction->abort();
@@ -153,7 +158,7 @@ void detail::StepImpl::abort() noexcept {
   end();
 }
 
-// Outside the cache's lock, which a sequence takes when its last holder lets go.
+// Call it outside the cache's lock: dropping the last pointer to a sequence closes it, which locks.
 void detail::StepImpl::end() noexcept {
   runner.reset();
   plans.clear();
@@ -166,11 +171,11 @@ Step& Step::operator=(Step&&) noexcept = default;
 Step::~Step() = default;
 
 std::vector<int64_t> Step::positions() const {
-  return Open("positions", impl_).step->writes.positions;
+  return OpenStep("positions", impl_).step->writes.positions;
 }
 
 void Step::write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v) {
-  const Open open("write", impl_);
+  const OpenStep open("write", impl_);
   open.check_write(layer, k, v);
   open.write(layer, k, v);
 }
@@ -178,7 +183,7 @@ void Step::write(int64_t layer, const TensorView& k, const std::optional<TensorV
 void Step::attend(int64_t layer, const TensorView& q, const std::optional<TensorView>& k,
                   const std::optional<TensorView>& v, const MutableTensorView& out,
                   const AttendOptions& options) {
-  const Open open("attend", impl_);
+  const OpenStep open("attend", impl_);
   StepImpl& step = *open.step;
   const LayerSpec& spec = open.stored_layer(layer);
   require(k || !v, "attend: v is given without k; give both");
@@ -191,35 +196,35 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
 }
 
 void Step::state(int64_t index, const MutableTensorView& out) const {
-  const Open open("state", impl_);
+  const OpenStep open("state", impl_);
   open.check_state(index, "out", out, false);
   check_writable({"state", "out"}, out);
   impl_->runner->read_state(index, out);
 }
 
 void Step::set_state(int64_t index, const TensorView& values) {
-  const Open open("set_state", impl_);
+  const OpenStep open("set_state", impl_);
   open.check_state(index, "values", values, impl_->per_token);
   impl_->runner->write_state(index, values);
   impl_->states_written[index] = true;
 }
 
 PageTable Step::page_table() const {
-  const Open open("page_table", impl_);
-  require(impl_->cache->backend == nullptr,
+  const OpenStep open("page_table", impl_);
+  require(impl_->cache->is_external(),
           R"(page_table: only device "external" hands out pages; here, call attend)");
   return plan_page_table(impl_->cache->model, *open.transaction, impl_->writes);
 }
 
 void Step::commit(std::span<const Accept> accept) {
-  const Open open("commit", impl_);
+  const OpenStep open("commit", impl_);
   StepImpl& step = *open.step;
   if (const auto unwritten = first_unwritten(step)) {
     step.abort();
     fail("commit: ", *unwritten, " was not written, so the step is aborted; write every one");
   }
-  const std::vector<Kept> kept = resolve_accept(step, open.transaction->batch(), accept);
-  const std::vector<SlotMove> moves = open.transaction->moves(kept);
+  const std::vector<Accepted> accepted = resolve_accept(step, open.transaction->batch(), accept);
+  const std::vector<SlotMove> moves = open.transaction->moves(accepted);
   try {
     if (step.runner != nullptr) step.runner->finish(moves);
   } catch (...) {
@@ -228,9 +233,9 @@ void Step::commit(std::span<const Accept> accept) {
   }
   {
     const std::scoped_lock lock(step.cache->mutex);
-    open.transaction->commit(kept);
-    std::optional<Tiers>& tiers = step.cache->tiers;
-    if (tiers) tiers->committed(open.transaction->batch(), kept, step.per_token);
+    open.transaction->commit(accepted);
+    std::optional<PrefixStores>& stores = step.cache->stores;
+    if (stores) stores->committed(open.transaction->batch(), accepted, step.per_token);
   }
   step.end();
 }

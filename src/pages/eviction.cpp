@@ -22,9 +22,9 @@ void Usage::append(std::span<const Token> tokens) {
 }
 
 void EvictionPolicy::add(Page* page) noexcept {
-  page->queue = page->node->usage.uses - 1;
-  page->cached_at = clock_++;
-  queues_[page->queue].push_back(page);
+  page->queue_ = node_of(*page).usage.uses - 1;
+  page->cached_at_ = clock_++;
+  queues_[page->queue_].push_back(page);
 }
 
 Page* EvictionPolicy::victim() const noexcept {
@@ -33,7 +33,8 @@ Page* EvictionPolicy::victim() const noexcept {
   for (size_t queue = 0; queue < queues_.size(); ++queue) {
     Page* oldest = queues_[queue].front();
     if (oldest == nullptr) continue;
-    const int64_t age = (clock_ - oldest->cached_at) << (queues_.size() - 1 - queue);
+    const int64_t age = (clock_ - static_cast<int64_t>(oldest->cached_at_))
+                        << (queues_.size() - 1 - queue);
     if (age > greatest) {
       victim = oldest;
       greatest = age;
@@ -46,8 +47,8 @@ void EvictionPolicy::remember(const Page& page) {
   if (evicted_.empty()) {
     evicted_.resize(ceil_div(kRememberedPerPage * capacity_, std::ssize(Bucket().marks)));
   }
-  const Usage& usage = page.node->usage;
-  recall(usage.key);  // Each group has a page for the same tokens, and one mark does for all.
+  const Usage& usage = node_of(page).usage;
+  recall(usage.key);  // Removes the mark that another group's page left for the same tokens.
   auto& marks = bucket(usage.key).marks;
   std::shift_right(marks.begin(), marks.end(), 1);
   marks.front() = (static_cast<uint32_t>(usage.key) & ~kUsesMask) | usage.uses;

@@ -14,27 +14,30 @@
 
 namespace pagedkv {
 
-/// What the policy knows of a prefix. Its `uses` never fall and are never below those of an
-/// extension, and its pages are released after theirs. So it is evicted after them.
+/// What the policy knows of a prefix. Its `uses` never fall and are never below those of a longer
+/// prefix, and its pages are released after that one's. So it is also evicted after that one.
 struct Usage {
   static constexpr uint8_t kMaxUses = 4;
 
-  // Recognises a prefix that returns after eviction. A collision only misjudges a page's worth.
+  // Recognises a prefix that returns after eviction. A collision only miscounts uses.
   uint64_t key = 0;
   uint8_t uses = 1;
 
-  /// Makes `key` that of a longer prefix, however its tokens are cut into calls.
+  /// Extends `key` by `tokens`. The result does not depend on how they are cut into calls.
   void append(std::span<const Token> tokens);
 };
 
 class EvictionPolicy {
  public:
+  /// How many times as old as a page that was used once the most used page can get.
+  static constexpr int kMaxAgeRatio = 1 << (Usage::kMaxUses - 1);
+
   /// `capacity` is how many of its largest pages the pool can hold.
   explicit EvictionPolicy(int64_t capacity) : capacity_(capacity) {}
 
-  /// `page`, which the index knows, has lost its last reference.
+  /// Queues an indexed page that has lost its last reference.
   void add(Page* page) noexcept;
-  void remove(Page* page) noexcept { queues_[page->queue].remove(page); }
+  void remove(Page* page) noexcept { queues_[page->queue_].remove(page); }
 
   /// Null if nothing is cached.
   [[nodiscard]] Page* victim() const noexcept;
@@ -48,8 +51,10 @@ class EvictionPolicy {
   void forget_evicted() noexcept { evicted_ = std::vector<Bucket>(); }
 
  private:
-  /// The latest evictions whose keys lead here, newest first. Each has part of the key above its
-  /// uses; 0 is an empty place.
+  friend class InvariantChecker;
+
+  /// The latest evictions whose keys hash to this bucket, newest first. A mark has bits of the key
+  /// above 3 bits of uses, or is 0 if unused.
   struct alignas(64) Bucket {
     std::array<uint32_t, 16> marks{};
   };

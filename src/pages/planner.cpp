@@ -10,43 +10,44 @@
 
 namespace pagedkv {
 
-WritePlan plan_writes(const Model& model, std::span<const Growth> batch) {
+WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch) {
   WritePlan plan;
   plan.slots.resize(model.groups.size());
-  for (const Growth& growth : batch) {
+  for (const PendingAppend& append : batch) {
     if (!model.states.empty()) {
-      const std::vector<Snapshot>& before = growth.history->snapshots;
-      plan.states_before.push_back(before.empty() ? kInitialStates : before.back().page->address);
-      for (const Page* snapshot : growth.snapshots) plan.states_after.push_back(snapshot->address);
+      const std::vector<Snapshot>& before = append.sequence->snapshots;
+      plan.states_before.push_back(before.empty() ? kInitialStates : before.back().page->address());
+      for (const PageRef& snapshot : append.snapshots)
+        plan.states_after.push_back(snapshot->address());
     }
     const size_t first = plan.positions.size();
-    for (int64_t token = 0; token < growth.count; ++token) {
-      const int64_t parent = growth.parents.empty() ? token - 1 : growth.parents[token];
-      plan.positions.push_back(parent < 0 ? growth.history->length
+    for (int64_t token = 0; token < append.count; ++token) {
+      const int64_t parent = append.parents.empty() ? token - 1 : append.parents[token];
+      plan.positions.push_back(parent < 0 ? append.sequence->length
                                           : plan.positions[first + parent] + 1);
       for (size_t group = 0; group < model.groups.size(); ++group) {
-        plan.slots[group].push_back(growth.slot(group, token, model.page_size));
+        plan.slots[group].push_back(append.slot(group, token, model.page_size));
       }
     }
   }
   return plan;
 }
 
-AttentionPlan plan_attention(const Model& model, size_t group, std::span<const Growth> batch,
+AttentionPlan plan_attention(const Model& model, size_t group, std::span<const PendingAppend> batch,
                              const WritePlan& writes) {
   PlanBuilder builder(model.page_size, model.groups[group].window);
   builder.reserve(batch.size(), writes.positions.size());
   std::span<const int64_t> positions = writes.positions;
-  for (const Growth& growth : batch) {
+  for (const PendingAppend& append : batch) {
     const auto page_at = [&](int64_t index) {
-      return growth.page(group, index, model.page_size)->address;
+      return append.page(group, index, model.page_size)->address();
     };
-    builder.add({.length = growth.history->length + growth.count,
-                 .positions = positions.first(growth.count),
+    builder.add({.length = append.sequence->length + append.count,
+                 .positions = positions.first(append.count),
                  .page_at = std::ref(page_at),
-                 .parents = growth.parents,
-                 .visibility = &growth.history->visibility});
-    positions = positions.subspan(growth.count);
+                 .parents = append.parents,
+                 .visibility = &append.sequence->visibility});
+    positions = positions.subspan(append.count);
   }
   return std::move(builder).finish();
 }
@@ -63,11 +64,12 @@ PageTable plan_page_table(const Model& model, const Transaction& transaction,
     table.slots.push_back(id(slot.page) * page_size + slot.index);
   }
   table.indptr.push_back(0);
-  for (const Growth& growth : transaction.batch()) {
-    const int64_t first = Visibility::first_sink(growth.history->length, model.groups[0].window);
-    const int64_t last = growth.history->length + growth.count - 1;
+  for (const PendingAppend& append : transaction.batch()) {
+    const int64_t first = Visibility::first_sink(append.sequence->length, model.groups[0].window);
+    const int64_t last = append.sequence->length + append.count - 1;
     for (int64_t index = first / page_size; index <= last / page_size; ++index) {
-      table.indices.push_back(static_cast<int32_t>(id(growth.page(0, index, page_size)->address)));
+      table.indices.push_back(
+          static_cast<int32_t>(id(append.page(0, index, page_size)->address())));
     }
     require(std::in_range<int32_t>(table.indices.size()),
             "page_table: the batch sees more pages than 32 bits can count; split it");

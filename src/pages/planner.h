@@ -12,9 +12,9 @@
 
 namespace pagedkv {
 
-WritePlan plan_writes(const Model& model, std::span<const Growth> batch);
+WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch);
 
-AttentionPlan plan_attention(const Model& model, size_t group, std::span<const Growth> batch,
+AttentionPlan plan_attention(const Model& model, size_t group, std::span<const PendingAppend> batch,
                              const WritePlan& writes);
 
 /// For a model with one group, and a batch with no hidden tokens and no trees.

@@ -1,13 +1,16 @@
 #include "pages/pool.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/check.h"
-#include "pages/spill_pool.h"
 
 namespace pagedkv {
 namespace {
+
+// The spill file is mapped at the start of its region, which must suit any size of system page.
+constexpr int64_t kSpillAlignment = int64_t{64} << 10;
 
 /// The smallest multiple of the largest page that every kind fills well.
 int64_t choose_slab_bytes(std::span<const int64_t> page_bytes, int64_t memory) {
@@ -35,169 +38,150 @@ int64_t choose_slab_bytes(std::span<const int64_t> page_bytes, int64_t memory) {
 
 }  // namespace
 
-void Slab::format(size_t page_kind, int64_t page_bytes, int64_t count) {
-  pages.resize(count);
-  kind = page_kind;
-  free = nullptr;
-  for (int64_t i = count; i-- > 0;) {
-    pages[i] = {.address = address + i * page_bytes, .next = free};
-    free = &pages[i];
-  }
-}
+void PageRef::on_first_reference(Page* page) noexcept { page->slab().pool->make_live(page); }
 
-Pool::Pool(std::span<const int64_t> page_bytes, int64_t memory, std::function<void(Page*)> forget)
-    : forget_(std::move(forget)),
+void PageRef::on_last_reference(Page* page) noexcept { page->slab().pool->retire(page); }
+
+Pool::Pool(std::span<const int64_t> page_bytes, int64_t memory, int64_t spill,
+           std::function<void(Page*)> unindex)
+    : unindex_(std::move(unindex)),
       slab_bytes_(choose_slab_bytes(page_bytes, memory)),
-      slab_count_(memory / slab_bytes_),
-      cached_(memory / std::ranges::max(page_bytes)) {
+      memory_(*this, page_bytes, slab_bytes_, 0, memory, Region::Order::kLatest),
+      spill_(*this, page_bytes, slab_bytes_,
+             spill > 0 ? round_up(memory_.capacity(), kSpillAlignment) : 0, spill,
+             Region::Order::kLowest),
+      eviction_(memory / std::ranges::max(page_bytes)) {
   const int64_t least = checked_mul(slab_bytes_, std::ssize(page_bytes), "Cache: a page's size");
   require(memory >= least, "Cache: memory is ", memory, " bytes, too little for one token; give ",
           least, " or more");
-  for (const int64_t bytes : page_bytes) {
-    Kind& kind = kinds_.emplace_back();
-    kind.page_bytes = bytes;
-    kind.per_slab = slab_bytes_ / bytes;
-  }
-}
-
-int64_t Pool::slabs_needed(size_t kind, int64_t count) const {
-  return ceil_div(std::max<int64_t>(0, count - kinds_[kind].spare), kinds_[kind].per_slab);
-}
-
-int64_t Pool::slabs_needed(std::span<const int64_t> counts) const {
-  int64_t slabs = 0;
-  for (size_t kind = 0; kind < counts.size(); ++kind) slabs += slabs_needed(kind, counts[kind]);
-  return slabs;
+  require(spill == 0 || spill >= slab_bytes_, "Cache: the size of spill is ", spill,
+          " bytes, too little for a page; give ", slab_bytes_, " or more");
 }
 
 bool Pool::fits(std::span<const int64_t> counts) const {
-  return slabs_needed(counts) <= slab_count_ - live_slabs_;
+  int64_t slabs = 0;
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    slabs += spill_.slabs_needed(kind, counts[kind] - memory_.available_pages(kind));
+  }
+  return slabs <= memory_.idle_slabs() + spill_.idle_slabs();
 }
 
-std::vector<std::vector<Page*>> Pool::take(std::vector<int64_t> counts) {
-  std::vector<std::vector<Page*>> taken(counts.size());
-  try {
+std::vector<int64_t> Pool::spilled_share(std::span<const int64_t> counts) const {
+  std::vector<int64_t> rest(counts.size());
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    rest[kind] = std::max<int64_t>(0, counts[kind] - memory_.available_pages(kind));
+  }
+  // Memory's idle slabs go first to the kinds that would otherwise need a new slab in the spill
+  // region, as `fits` assumes, and then to any kind.
+  int64_t idle = memory_.idle_slabs();
+  for (const bool first_round : {true, false}) {
     for (size_t kind = 0; kind < counts.size(); ++kind) {
-      taken[kind].reserve(counts[kind]);
-      while (counts[kind] > 0) {
-        // A kind that can do without another slab must not take one that a later kind needs.
-        const bool may_wake_slab = slabs_needed(kind, counts[kind]) > 0 ||
-                                   slabs_needed(counts) < slab_count_ - live_slabs_;
-        Slab* slab = find_room(kind, may_wake_slab);
-        if (slab == nullptr) {
-          evict();
-          continue;
-        }
-        Page* page = std::exchange(slab->free, slab->free->next);
-        *page = {.refs = 1, .address = page->address, .slab = slab};
-        ++slab->occupied;
-        count_live(page, 1);
-        taken[kind].push_back(page);
-        --counts[kind];
-      }
+      const int64_t per_slab = memory_.pages_per_slab(kind);
+      const int64_t slabs = std::min(idle, first_round ? spill_.slabs_needed(kind, rest[kind])
+                                                       : ceil_div(rest[kind], per_slab));
+      rest[kind] -= std::min(rest[kind], slabs * per_slab);
+      idle -= slabs;
     }
-  } catch (...) {
-    for (const auto& pages : taken) {
-      for (Page* page : pages) release(page);
-    }
-    throw;
+  }
+  return rest;
+}
+
+int64_t Pool::spill_file_needed(std::span<const int64_t> counts) const {
+  if (spill_.capacity() == 0 || memory_.fits(counts) || !fits(counts)) return 0;
+  const int64_t slabs = spill_.live_slabs() + spill_.slabs_needed(spilled_share(counts));
+  return slabs * slab_bytes_ > spill_file_bytes_ ? slabs * slab_bytes_ : 0;
+}
+
+std::vector<std::vector<PageRef>> Pool::take(std::span<const int64_t> counts) {
+  std::vector<int64_t> in_memory(counts.begin(), counts.end());
+  if (memory_.fits(counts)) return take_from(memory_, std::move(in_memory));
+  std::vector<std::vector<PageRef>> taken = take_from(spill_, spilled_share(counts));
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    in_memory[kind] -= std::ssize(taken[kind]);
+    taken[kind].reserve(counts[kind]);
+  }
+  // Memory's pages are taken last, since eviction cannot be undone. They go in front, since the
+  // start of a sequence is its most reusable part.
+  std::vector<std::vector<PageRef>> resident = take_from(memory_, std::move(in_memory));
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    taken[kind].insert(taken[kind].begin(), std::move_iterator(resident[kind].begin()),
+                       std::move_iterator(resident[kind].end()));
   }
   return taken;
 }
 
-Slab* Pool::find_room(size_t kind, bool may_wake_slab) {
-  if (Slab* slab = kinds_[kind].live_with_room.front()) return slab;
-  if (!may_wake_slab) return nullptr;
-  if (Slab* slab = kinds_[kind].idle_with_room.front()) return slab;
-  return format_empty_slab(kind);
-}
-
-Slab* Pool::format_empty_slab(size_t kind) {
-  if (empty_ == nullptr) {
-    if (std::ssize(slabs_) == slab_count_) return nullptr;
-    empty_ = &slabs_.emplace_back();
-    empty_->address = (std::ssize(slabs_) - 1) * slab_bytes_;
+std::vector<std::vector<PageRef>> Pool::take_from(Region& region, std::vector<int64_t> counts) {
+  std::vector<std::vector<PageRef>> taken(counts.size());
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    taken[kind].reserve(counts[kind]);
+    while (counts[kind] > 0) {
+      // A kind that can do without another slab must not take one that a later kind needs.
+      const bool may_use_idle_slab = region.slabs_needed(kind, counts[kind]) > 0 ||
+                                     region.slabs_needed(counts) < region.idle_slabs();
+      if (Page* page = region.allocate(kind, may_use_idle_slab)) {
+        taken[kind].emplace_back(page);
+        --counts[kind];
+        continue;
+      }
+      // The pages fit, so cached ones are in the way. That happens only in memory.
+      Page* victim = eviction_.victim();
+      eviction_.remember(*victim);
+      ++evicted_pages_;
+      discard(victim);
+    }
   }
-  Slab* slab = empty_;
-  if (slab->pages.empty() || slab->kind != kind) {
-    slab->format(kind, kinds_[kind].page_bytes, kinds_[kind].per_slab);
-  }
-  empty_ = slab->next;
-  return slab;
+  return taken;
 }
 
-void Pool::evict() {
-  Page* page = cached_.victim();
-  cached_.remember(*page);
-  ++evicted_pages_;
-  forget_(page);
-}
-
-void Pool::revive(Page* page) noexcept {
-  cached_.remove(page);
-  cached_bytes_ -= page_bytes(page->slab->kind);
-  count_live(page, 1);
+void Pool::make_live(Page* page) noexcept {
+  if (page->is_indexed()) dequeue(page);
+  region_of(*page).count_live(page, 1);
 }
 
 void Pool::retire(Page* page) noexcept {
-  if (page->slab->spill != nullptr) return page->slab->spill->retire(page);
-  count_live(page, -1);
-  if (page->node == nullptr) return free_page(page);
-  cached_.add(page);
-  cached_bytes_ += page_bytes(page->slab->kind);
-  if (page->spare) forget_(page);
-}
-
-void Pool::unindex(Page* page) noexcept {
-  page->node = nullptr;
-  if (page->refs > 0) return;
-  cached_.remove(page);
-  cached_bytes_ -= page_bytes(page->slab->kind);
-  free_page(page);
-}
-
-void Pool::count_live(Page* page, int64_t change) noexcept {
-  Slab* slab = page->slab;
-  Kind& kind = kinds_[slab->kind];
-  const bool was_live = slab->live > 0;
-  slab->live += change;
-  used_bytes_ += change * kind.page_bytes;
-  kind.spare -= change;
-  if (was_live != (slab->live > 0)) {
-    live_slabs_ += change;
-    kind.spare += change * kind.per_slab;
+  Region& region = region_of(*page);
+  region.count_live(page, -1);
+  if (!page->is_indexed()) return region.deallocate(page);
+  if (&region == &spill_) {
+    // The spill file holds only live pages.
+    if (!page->is_duplicate()) ++evicted_pages_;
+    unindex_(page);
+    return region.deallocate(page);
   }
-  relist(slab);
+  eviction_.add(page);
+  cached_bytes_ += memory_.page_bytes(page->slab().kind);
+  if (page->is_duplicate()) discard(page);
 }
 
-void Pool::free_page(Page* page) noexcept {
-  Slab* slab = page->slab;
-  page->next = std::exchange(slab->free, page);
-  --slab->occupied;
-  relist(slab);
-  if (slab->occupied == 0) slab->next = std::exchange(empty_, slab);
+void Pool::dequeue(Page* page) noexcept {
+  eviction_.remove(page);
+  cached_bytes_ -= memory_.page_bytes(page->slab().kind);
 }
 
-void Pool::relist(Slab* slab) noexcept {
-  Kind& kind = kinds_[slab->kind];
-  IntrusiveList<Slab>* list = slab->live > 0 ? &kind.live_with_room : &kind.idle_with_room;
-  if (slab->free == nullptr || slab->occupied == 0) list = nullptr;
-  if (list == slab->list) return;
-  if (slab->list != nullptr) slab->list->remove(slab);
-  if (list != nullptr) list->push_back(slab);
-  slab->list = list;
+void Pool::free_cached(Page* page) noexcept {
+  dequeue(page);
+  memory_.deallocate(page);
+}
+
+void Pool::discard(Page* page) noexcept {
+  unindex_(page);
+  free_cached(page);
 }
 
 std::vector<Range> Pool::drop_cached() {
-  while (Page* page = cached_.victim()) forget_(page);
-  cached_.forget_evicted();
-  std::vector<Range> unused;
-  for (const Slab& slab : slabs_) {
-    if (slab.occupied > 0) continue;
-    if (unused.empty() || unused.back().stop != slab.address) unused.push_back({slab.address, 0});
-    unused.back().stop = slab.address + slab_bytes_;
-  }
-  return unused;
+  while (Page* page = eviction_.victim()) discard(page);
+  eviction_.forget_evicted();
+  return memory_.empty_ranges();
+}
+
+bool Pool::may_evict(double bytes) const {
+  return static_cast<double>(free_bytes()) < 2 * bytes;  // Twice, as slabs are not always full.
+}
+
+bool Pool::may_evict_recent(double bytes, double recent_bytes) const {
+  // Older pages go first, except those that were used often enough to be allowed a greater age.
+  const auto not_live = static_cast<double>(free_bytes() + cached_bytes_);
+  return may_evict(bytes) && not_live < EvictionPolicy::kMaxAgeRatio * (bytes + recent_bytes);
 }
 
 }  // namespace pagedkv

@@ -5,14 +5,14 @@
 #include <utility>
 
 #include "base/check.h"
+#include "pages/prefix_node.h"
 
 namespace pagedkv {
 namespace {
 
-/// The node that holds the cursor's last token. A split may have moved it up the path.
-PrefixNode* node_at(const Cursor& cursor) {
-  PrefixNode* node = cursor.node;
-  while (node->parent != nullptr && node->start >= cursor.length) node = node->parent;
+/// The node on the path to `node` that holds the last of the first `length` tokens.
+PrefixNode* node_at(PrefixNode* node, int64_t length) {
+  while (node->parent != nullptr && node->start >= length) node = node->parent;
   return node;
 }
 
@@ -25,35 +25,13 @@ int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
-void add_spare(Page* page) {
-  page->spare = true;
-  page->previous_spare = nullptr;
-  page->next_spare = std::exchange(page->node->spares, page);
-  if (page->next_spare != nullptr) page->next_spare->previous_spare = page;
-}
-
-void remove_spare(Page* page) {
-  if (!std::exchange(page->spare, false)) return;
-  Page* previous = page->previous_spare;
-  (previous != nullptr ? previous->next_spare : page->node->spares) = page->next_spare;
-  if (page->next_spare != nullptr) page->next_spare->previous_spare = previous;
-}
-
-/// Another page of that kind with the tokens of `node`, or null.
-Page* take_spare(const PrefixNode& node, size_t kind) {
-  Page* page = node.spares;
-  while (page != nullptr && page->slab->kind != kind) page = page->next_spare;
-  if (page != nullptr) remove_spare(page);
-  return page;
-}
-
 /// Counts a use of `last` and of all that leads to it.
 void count_hit(PrefixNode* last) {
   for (; last->usage.uses < Usage::kMaxUses; last = last->parent) ++last->usage.uses;
 }
 
-/// Counts tokens that were computed again. Going back and forth in one sequence earns no more uses
-/// than its start has.
+/// Counts tokens that were computed again. The parent's uses are the limit, so that a sequence
+/// cannot make its own tokens look popular by rewinding and repeating them.
 void count_repeat(PrefixNode& node) {
   if (node.usage.uses < node.parent->usage.uses) ++node.usage.uses;
 }
@@ -66,14 +44,49 @@ void count_return(PrefixNode* node, uint8_t uses) {
 
 }  // namespace
 
+Cursor::Cursor(PrefixIndex* index, PrefixNode* node, int64_t length) noexcept
+    : index_(index), node_(node), length_(length) {
+  ++node->cursors;
+}
+
+Cursor& Cursor::operator=(Cursor&& other) noexcept {
+  const Cursor old(std::move(*this));
+  index_ = other.index_;
+  node_ = std::exchange(other.node_, nullptr);
+  length_ = other.length_;
+  return *this;
+}
+
+Cursor::~Cursor() {
+  if (node_ != nullptr && --node_->cursors == 0) index_->prune(node_);
+}
+
+PrefixNode* Cursor::last_node() const { return node_at(node_, length_); }
+
+Cursor Cursor::prefix(int64_t length) const noexcept {
+  if (length >= length_) return {index_, node_, length_};
+  return {index_, node_at(node_, length), length};
+}
+
+const std::string& Cursor::scope() const { return *node_at(node_, 0)->scope; }
+
+std::vector<Token> Cursor::tokens() const {
+  std::vector<Token> ids(length_);
+  for (const PrefixNode* node = last_node(); node != nullptr; node = node->parent) {
+    const int64_t count = std::min(node->stop(), length_) - node->start;
+    std::copy_n(node->tokens.begin(), count, ids.begin() + node->start);
+  }
+  return ids;
+}
+
 PrefixIndex::PrefixIndex(const Model& model, int64_t rewind, Pool& pool)
     : model_(model), rewind_(rewind), pool_(pool) {}
 
 PrefixIndex::~PrefixIndex() {
-  // Leaf by leaf: a long prompt is a path too deep for recursion.
+  // Nodes are deleted leaf by leaf, since the path of a long prompt is too deep for recursion.
   for (auto& [scope, root] : roots_) {
-    PrefixNode* node = &root;
-    while (!root.children.empty()) {
+    PrefixNode* node = root.get();
+    while (!root->children.empty()) {
       while (!node->children.empty()) node = node->children.begin()->second.get();
       node = node->parent;
       node->children.erase(node->children.begin());
@@ -93,24 +106,32 @@ PrefixNode* PrefixIndex::earlier_in_page(const PrefixNode& node) const {
   return node.start % model_.page_size == 0 ? nullptr : node.parent;
 }
 
-Page* PrefixIndex::reusable_page(const History& history, size_t group,
+Page* PrefixIndex::reusable_page(const SequencePages& sequence, size_t group,
                                  const PrefixNode& node) const {
-  Page* page = history.tables[group].find(node.start / model_.page_size);
-  return page != nullptr && !page->holed ? page : nullptr;
+  Page* page = sequence.tables[group].find(node.start / model_.page_size);
+  return page != nullptr && !page->slots.has_gap ? page : nullptr;
 }
 
 int64_t PrefixIndex::indexed_slots(const Page& page) const {
-  return page.node == nullptr ? 0 : (page.node->stop() - 1) % model_.page_size + 1;
+  return page.node_ == nullptr ? 0 : (page.node_->stop() - 1) % model_.page_size + 1;
 }
 
-History PrefixIndex::find(const std::string& scope, std::span<const Token> prompt) {
-  auto& [name, root] = *roots_.try_emplace(scope).first;
-  root.scope = &name;
-  root.usage = {.key = std::hash<std::string>()(scope), .uses = Usage::kMaxUses};
-  PrefixNode* best = &root;
-  int64_t best_length = 0;
+PrefixNode* PrefixIndex::root_of(const std::string& scope) {
+  auto entry = roots_.find(scope);
+  if (entry == roots_.end()) {
+    entry = roots_.emplace(scope, std::make_unique<PrefixNode>()).first;
+    entry->second->scope = &entry->first;
+    entry->second->usage = {.key = std::hash<std::string>()(scope), .uses = Usage::kMaxUses};
+  }
+  return entry->second.get();
+}
+
+SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token> prompt) {
+  // [group]: the position from which no token is missing, up to the start of the current page.
   std::vector<int64_t> unbroken_from(model_.groups.size(), 0);
-  PrefixNode* node = &root;
+  PrefixNode* node = root_of(scope);
+  PrefixNode* best = node;
+  int64_t best_length = 0;
   int64_t length = 0;
   while (length == node->stop() && length < std::ssize(prompt)) {
     node = find_child(*node, prompt[length]);
@@ -120,8 +141,8 @@ History PrefixIndex::find(const std::string& scope, std::span<const Token> promp
     for (size_t group = 0; group < model_.groups.size(); ++group) {
       const Page* page = node->pages[group];
       int64_t from = page == nullptr ? node->stop() : unbroken_from[group];
-      if (page != nullptr && page->first > 0) {
-        from = node->start - node->start % model_.page_size + page->first;
+      if (page != nullptr && page->slots.first > 0) {
+        from = node->start - node->start % model_.page_size + page->slots.first;
       }
       usable = usable && from <= first_needed(group, length);
       if (ends_page(*node)) unbroken_from[group] = from;
@@ -132,76 +153,126 @@ History PrefixIndex::find(const std::string& scope, std::span<const Token> promp
     }
   }
   count_hit(best_length == best->stop() ? best : best->parent);
-  return history_at(best, best_length);
+  return sequence_at(best, best_length);
 }
 
-History PrefixIndex::history_at(PrefixNode* node, int64_t length) const {
-  History history;
-  history.length = length;
-  history.cursor = {node, length};
-  history.tables.resize(model_.groups.size());
+SequencePages PrefixIndex::sequence_at(PrefixNode* node, int64_t length) {
+  SequencePages sequence;
+  sequence.length = length;
+  sequence.cursor = {this, node, length};
+  sequence.tables.reserve(model_.groups.size());
   for (size_t group = 0; group < model_.groups.size(); ++group) {
-    GroupTable& table = history.tables[group];
-    const int64_t first = first_needed(group, length);
-    table.held = RangeSet({first, length});
-    for (const PrefixNode* at = node; at->stop() > first; at = at->parent) {
-      if (at != node && !ends_page(*at)) continue;
-      table.entries.push_back({at->start / model_.page_size, at->pages[group]});
-    }
-    std::ranges::reverse(table.entries);
+    const Range held{first_needed(group, length), length};
+    sequence.tables.emplace_back(find_pages(sequence.cursor, group, held)).held = RangeSet(held);
   }
+  std::vector<const PrefixNode*> with_snapshot;
   for (const PrefixNode* at = node; at != nullptr && at->stop() >= length - rewind_;
        at = at->parent) {
-    if (at->snapshot != nullptr) history.snapshots.push_back({at->stop(), at->snapshot});
+    if (at->snapshot != nullptr) with_snapshot.push_back(at);
   }
-  std::ranges::reverse(history.snapshots);
-  return history;
+  for (auto at = with_snapshot.rbegin(); at != with_snapshot.rend(); ++at) {
+    sequence.snapshots.push_back({(*at)->stop(), PageRef((*at)->snapshot)});
+  }
+  return sequence;
 }
 
-void PrefixIndex::extend(History& history, std::span<const Token> tokens) {
-  Cursor& cursor = history.cursor;
-  const int64_t before = cursor.length;
+GroupTable PrefixIndex::find_pages(const Cursor& cursor, size_t group, Range positions) const {
+  const int64_t page_size = model_.page_size;
+  const int64_t first = positions.start / page_size;
+  // No reference is taken until all pages are found, since that would reorder the eviction queues.
+  std::vector<Page*> pages(ceil_div(positions.stop, page_size) - first);
+  for (const PrefixNode* node = node_at(cursor.node_, positions.stop);
+       node->stop() > positions.start; node = node->parent) {
+    if (node->stop() < positions.stop && !ends_page(*node)) continue;
+    const int64_t index = node->start / page_size;
+    Page* page = node->pages[group];
+    const int64_t first_slot = std::max<int64_t>(positions.start - index * page_size, 0);
+    if (page == nullptr || page->slots.first > first_slot) return {};
+    pages[index - first] = page;
+  }
+  GroupTable table;
+  table.entries.reserve(pages.size());
+  int64_t index = first;
+  for (Page* page : pages) table.entries.push_back({index++, PageRef(page)});
+  return table;
+}
+
+PageRef PrefixIndex::find_snapshot(const Cursor& cursor) {
+  const PrefixNode* node = cursor.last_node();
+  if (node->stop() != cursor.length() || node->snapshot == nullptr) return {};
+  return PageRef(node->snapshot);
+}
+
+void PrefixIndex::share_pages(SequencePages& sequence) const noexcept {
+  const int64_t page_size = model_.page_size;
+  const Cursor& cursor = sequence.cursor;
+  for (const PrefixNode* node = cursor.last_node(); node->parent != nullptr; node = node->parent) {
+    const int64_t stop = std::min(node->stop(), cursor.length());
+    const auto snapshot =
+        std::ranges::lower_bound(sequence.snapshots, stop, {}, &Snapshot::position);
+    if (node->snapshot != nullptr && node->stop() == stop && snapshot != sequence.snapshots.end() &&
+        snapshot->position == stop) {
+      snapshot->page = PageRef(node->snapshot);
+    }
+    if (stop % page_size != 0 && stop != sequence.length) continue;
+    const int64_t index = node->start / page_size;
+    for (size_t group = 0; group < sequence.tables.size(); ++group) {
+      GroupTable& table = sequence.tables[group];
+      const auto entry = table.entries.begin() + (table.from(index) - table.entries.cbegin());
+      Page* page = node->pages[group];
+      if (page != nullptr && entry != table.entries.end() && entry->index == index &&
+          page->slots.first <= table.first_held_slots(index, page_size).start) {
+        entry->page = PageRef(page);
+      }
+    }
+  }
+}
+
+void PrefixIndex::extend(SequencePages& sequence, std::span<const Token> tokens) {
+  Cursor& cursor = sequence.cursor;
+  const int64_t before = cursor.length();
   while (!tokens.empty()) {
-    PrefixNode* node = node_at(cursor);
-    if (cursor.length < node->stop() && node->tokens[cursor.length - node->start] != tokens[0]) {
-      node = split(node, cursor.length);
+    PrefixNode* node = cursor.last_node();
+    if (cursor.length() < node->stop() &&
+        node->tokens[cursor.length() - node->start] != tokens[0]) {
+      node = split(node, cursor.length());
       count_repeat(*node);
     }
     bool is_new = false;
-    if (cursor.length == node->stop()) {
+    if (cursor.length() == node->stop()) {
       PrefixNode* child = find_child(*node, tokens[0]);
       is_new = child == nullptr;
-      node = is_new ? append(node, history, tokens) : child;
+      node = is_new ? append(node, sequence, tokens) : child;
     }
     const int64_t known =
-        common_length(std::span(node->tokens).subspan(cursor.length - node->start), tokens);
-    move(cursor, node, cursor.length + known);
-    if (!is_new && cursor.length == node->stop()) count_repeat(*node);
+        common_length(std::span(node->tokens).subspan(cursor.length() - node->start), tokens);
+    cursor = {this, node, cursor.length() + known};
+    if (!is_new && cursor.length() == node->stop()) count_repeat(*node);
     tokens = tokens.subspan(known);
   }
-  offer_pages(history, before);
+  offer_pages(sequence, before);
 }
 
-// Takes the tokens up to the end of a page. Returns the node that ends with them.
-PrefixNode* PrefixIndex::append(PrefixNode* node, const History& history,
+// Adds the tokens up to the end of a page. Returns the node that ends with them.
+PrefixNode* PrefixIndex::append(PrefixNode* node, const SequencePages& sequence,
                                 std::span<const Token> tokens) {
   const int64_t room = model_.page_size - node->stop() % model_.page_size;
   tokens = tokens.first(std::min(room, std::ssize(tokens)));
-  if (can_grow(*node, history)) {
+  if (can_grow(*node, sequence)) {
     node->tokens.insert(node->tokens.end(), tokens.begin(), tokens.end());
   } else {
     node = add_child(node, tokens);
   }
   node->usage.append(tokens);
-  count_return(node, pool_.eviction().recall(node->usage.key));
+  count_return(node, pool_.recall_uses(node->usage.key));
   return node;
 }
 
-bool PrefixIndex::can_grow(const PrefixNode& node, const History& history) const {
+bool PrefixIndex::can_grow(const PrefixNode& node, const SequencePages& sequence) const {
   if (ends_page(node) || !node.children.empty()) return false;
-  if (node.snapshot != nullptr || node.spares != nullptr) return false;
+  if (node.snapshot != nullptr || node.duplicates != nullptr) return false;
   for (size_t group = 0; group < node.pages.size(); ++group) {
-    if (node.pages[group] != reusable_page(history, group, node)) return false;
+    if (node.pages[group] != reusable_page(sequence, group, node)) return false;
   }
   return true;
 }
@@ -216,7 +287,7 @@ PrefixNode* PrefixIndex::add_child(PrefixNode* parent, std::span<const Token> to
   return parent->children.emplace(tokens[0], std::move(child)).first->second.get();
 }
 
-// Returns the new front part. `node` stays the back part, so that what points to it stays right.
+// Returns the new front part. `node` stays the back part, so pointers to it stay valid.
 PrefixNode* PrefixIndex::split(PrefixNode* node, int64_t position) {
   if (position == node->stop()) return node;
   const auto middle = node->tokens.begin() + (position - node->start);
@@ -236,74 +307,99 @@ PrefixNode* PrefixIndex::split(PrefixNode* node, int64_t position) {
   return node->parent;
 }
 
-void PrefixIndex::offer_pages(History& history, int64_t position) {
-  const int64_t length = history.cursor.length;
+void PrefixIndex::offer_pages(SequencePages& sequence, int64_t position) {
+  const int64_t length = sequence.cursor.length();
   if (length <= position) return;
-  PrefixNode* node = node_at(history.cursor);
+  PrefixNode* node = sequence.cursor.last_node();
   if (length < node->stop()) {
-    // The sequence has only the front of this node, worth a split only for a page that is news.
-    bool is_news = false;
+    // The sequence ends inside this node. Splitting it pays only if one of the sequence's pages
+    // has tokens that are not yet indexed in that page.
+    bool offers_more = false;
     for (size_t group = 0; group < node->pages.size(); ++group) {
-      const Page* page = reusable_page(history, group, *node);
-      is_news |= page != nullptr && indexed_slots(*page) < length % model_.page_size;
+      const Page* page = reusable_page(sequence, group, *node);
+      offers_more |= page != nullptr && indexed_slots(*page) < length % model_.page_size;
     }
-    node = is_news ? split(node, length) : node->parent;
+    node = offers_more ? split(node, length) : node->parent;
   }
-  for (; node->stop() > position; node = node->parent) adopt(node, history);
+  for (; node->stop() > position; node = node->parent) adopt(node, sequence);
 }
 
-void PrefixIndex::adopt(PrefixNode* node, const History& history) noexcept {
+void PrefixIndex::adopt(PrefixNode* node, const SequencePages& sequence) noexcept {
   for (size_t group = 0; group < node->pages.size(); ++group) {
-    Page* page = reusable_page(history, group, *node);
+    Page* page = reusable_page(sequence, group, *node);
     if (page == nullptr) continue;
     const Page* present = node->pages[group];
-    if (page->node == nullptr || page->node->stop() < node->stop()) {
-      remove_spare(page);
-      page->node = node;
-      if (present != page) add_spare(page);
+    if (page->node_ == nullptr || page->node_->stop() < node->stop()) {
+      remove_duplicate(page);
+      page->node_ = node;
+      if (present != page) add_duplicate(page);
     }
     const auto holds_more = [&](const Page* other) {
-      return other != nullptr && other->first < page->first;
+      return other != nullptr && other->slots.first < page->slots.first;
     };
     if (holds_more(present)) continue;
-    if (present != nullptr && present->refs > 0 && present->first == page->first) continue;
-    if (page->node == node) remove_spare(page);
-    // The page holds the earlier nodes too, which may free the shorter copies that they had.
+    if (present != nullptr && present->refs() > 0 && present->slots.first == page->slots.first)
+      continue;
+    if (page->node_ == node) remove_duplicate(page);
+    // The page holds the tokens of the earlier nodes too, so their shorter copies can go.
     for (PrefixNode* at = node; at != nullptr; at = earlier_in_page(*at)) {
       if (holds_more(at->pages[group])) continue;
       Page* replaced = std::exchange(at->pages[group], page);
-      if (replaced != nullptr && replaced != page && replaced->node == at) demote(replaced);
+      if (replaced != nullptr && replaced != page && replaced->node_ == at) demote(replaced);
     }
   }
 }
 
 void PrefixIndex::demote(Page* page) noexcept {
-  if (page->refs > 0) {
-    add_spare(page);
+  if (page->refs() > 0) {
+    add_duplicate(page);
   } else {
-    pool_.unindex(page);
+    page->node_ = nullptr;
+    pool_.free_cached(page);
   }
 }
 
-void PrefixIndex::offer_snapshot(History& history) {
-  if (history.snapshots.empty() || history.cursor.length != history.length) return;
-  Page* page = history.snapshots.back().page;
-  if (page->node != nullptr) return;
-  PrefixNode* node = split(node_at(history.cursor), history.length);
-  page->node = node;
+void PrefixIndex::add_duplicate(Page* page) noexcept {
+  page->duplicate_ = true;
+  page->previous_duplicate_ = nullptr;
+  page->next_duplicate_ = std::exchange(page->node_->duplicates, page);
+  if (page->next_duplicate_ != nullptr) page->next_duplicate_->previous_duplicate_ = page;
+}
+
+void PrefixIndex::remove_duplicate(Page* page) noexcept {
+  if (!std::exchange(page->duplicate_, false)) return;
+  Page* previous = page->previous_duplicate_;
+  Page* next = page->next_duplicate_;
+  (previous != nullptr ? previous->next_duplicate_ : page->node_->duplicates) = next;
+  if (next != nullptr) next->previous_duplicate_ = previous;
+}
+
+Page* PrefixIndex::take_duplicate(const PrefixNode& node, size_t kind) noexcept {
+  Page* page = node.duplicates;
+  while (page != nullptr && page->slab().kind != kind) page = page->next_duplicate_;
+  if (page != nullptr) remove_duplicate(page);
+  return page;
+}
+
+void PrefixIndex::offer_snapshot(SequencePages& sequence) {
+  if (sequence.snapshots.empty() || sequence.cursor.length() != sequence.length) return;
+  Page* page = sequence.snapshots.back().page.get();
+  if (page->node_ != nullptr) return;
+  PrefixNode* node = split(sequence.cursor.last_node(), sequence.length);
+  page->node_ = node;
   if (Page* replaced = std::exchange(node->snapshot, page)) demote(replaced);
 }
 
-void PrefixIndex::forget(Page* page) noexcept {
-  PrefixNode* const deepest = page->node;
-  const size_t group = page->slab->kind;
-  remove_spare(page);
+void PrefixIndex::remove(Page* page) noexcept {
+  PrefixNode* const deepest = page->node_;
+  const size_t group = page->slab().kind;
+  remove_duplicate(page);
   if (group == model_.groups.size()) {
-    if (deepest->snapshot == page) deepest->snapshot = take_spare(*deepest, group);
+    if (deepest->snapshot == page) deepest->snapshot = take_duplicate(*deepest, group);
   } else {
     for (PrefixNode* at = deepest; at != nullptr; at = earlier_in_page(*at)) {
       if (at->pages[group] != page) continue;
-      at->pages[group] = take_spare(*at, group);
+      at->pages[group] = take_duplicate(*at, group);
       if (at->pages[group] != nullptr || ends_page(*at)) continue;
       // A branch within the same page holds these tokens as well.
       for (const auto& [token, child] : at->children) {
@@ -312,7 +408,7 @@ void PrefixIndex::forget(Page* page) noexcept {
       }
     }
   }
-  pool_.unindex(page);
+  page->node_ = nullptr;
   prune(deepest);
 }
 
@@ -331,43 +427,13 @@ void PrefixIndex::prune(PrefixNode* node) noexcept {
 }
 
 void PrefixIndex::requeue(const Cursor& cursor) noexcept {
-  for (PrefixNode* node = node_at(cursor); node->parent != nullptr; node = node->parent) {
-    const auto touch = [&](Page* page) {
-      if (page == nullptr || page->refs > 0) return;
-      pool_.acquire(page);
-      pool_.release(page);
+  for (PrefixNode* node = cursor.last_node(); node->parent != nullptr; node = node->parent) {
+    const auto touch = [](Page* page) {
+      if (page != nullptr) PageRef(page).reset();
     };
     touch(node->snapshot);
     std::ranges::for_each(node->pages, touch);
   }
-}
-
-void PrefixIndex::unpin(const Cursor& cursor) noexcept {
-  --cursor.node->cursors;
-  prune(cursor.node);
-}
-
-void PrefixIndex::move(Cursor& cursor, PrefixNode* node, int64_t length) noexcept {
-  const Cursor moved{node, length};
-  pin(moved);
-  unpin(std::exchange(cursor, moved));
-}
-
-void PrefixIndex::move_back(Cursor& cursor, int64_t length) noexcept {
-  if (length < cursor.length) move(cursor, node_at({cursor.node, length}), length);
-}
-
-const std::string& PrefixIndex::scope(const Cursor& cursor) {
-  return *node_at({cursor.node, 0})->scope;
-}
-
-std::vector<Token> PrefixIndex::tokens(const Cursor& cursor) {
-  std::vector<Token> ids(cursor.length);
-  for (const PrefixNode* node = node_at(cursor); node != nullptr; node = node->parent) {
-    const int64_t count = std::min(node->stop(), cursor.length) - node->start;
-    std::copy_n(node->tokens.begin(), count, ids.begin() + node->start);
-  }
-  return ids;
 }
 
 }  // namespace pagedkv

@@ -1,3 +1,4 @@
+// A node of the prefix index. Only src/pages includes this.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +13,17 @@
 
 namespace pagedkv {
 
-/// Consecutive tokens within one page. Nodes end where prompts part, at a snapshot, and at the end
-/// of a page.
+/// Consecutive tokens within one page. Nodes end where prompts diverge, at a snapshot, and at the
+/// end of a page.
 struct PrefixNode {
   int64_t start = 0;
   std::vector<Token> tokens;
   // [group]: a page that holds every token from its `first` slot to this node's end, or null.
   std::vector<Page*> pages;
   Page* snapshot = nullptr;  // The states at this node's end.
-  // Live pages and snapshots that end here and hold the same as those above. One of them steps in
-  // on eviction, so that whatever a sequence holds can be found.
-  Page* spares = nullptr;
+  // Other live pages and snapshots for the same tokens. One of them takes the place of a page that
+  // is evicted, so that whatever a sequence holds can still be found.
+  Page* duplicates = nullptr;
   int64_t cursors = 0;
   Usage usage;  // Of the prefix that ends with this node.
   PrefixNode* parent = nullptr;
@@ -31,5 +32,8 @@ struct PrefixNode {
 
   [[nodiscard]] int64_t stop() const { return start + std::ssize(tokens); }
 };
+
+/// For a page that is indexed.
+inline const PrefixNode& node_of(const IndexFields& page) { return *page.node_; }
 
 }  // namespace pagedkv

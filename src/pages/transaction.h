@@ -5,74 +5,92 @@
 #include <span>
 #include <vector>
 
-#include "pages/books.h"
-#include "pages/history.h"
+#include "pages/page_manager.h"
+#include "pages/sequence_pages.h"
 #include "plan/plan.h"
 
 namespace pagedkv {
 
-/// The new tokens of one sequence. Token i is stored at position `history->length + i`, even in a
+/// The new tokens of one sequence. Token i is stored at position `sequence->length + i`, even in a
 /// tree, where that is not its position in the text.
-struct Growth {
-  History* history = nullptr;
+struct PendingAppend {
+  SequencePages* sequence = nullptr;
   int64_t count = 0;
   std::vector<Token> tokens;     // Empty without ids.
   std::vector<int64_t> parents;  // Empty for a chain.
 
-  std::vector<std::vector<Page*>> pages;  // [group]: from the page of the first new token on.
-  std::vector<Page*> snapshots;           // One, or one for each token.
+  std::vector<std::vector<PageRef>> pages;  // [group]: from the page of the first new token on.
+  std::vector<PageRef> snapshots;           // One, or one for each token.
 
   /// The page with that index in the sequence, as the step sees it.
   [[nodiscard]] const Page* page(size_t group, int64_t index, int64_t page_size) const {
-    const int64_t first = history->length / page_size;
-    return index >= first ? pages[group][index - first] : history->tables[group].find(index);
+    const int64_t first = sequence->length / page_size;
+    return index >= first ? pages[group][index - first].get() : sequence->tables[group].find(index);
   }
 
   [[nodiscard]] Slot slot(size_t group, int64_t token, int64_t page_size) const {
-    const int64_t at = history->length + token;
-    return {page(group, at / page_size, page_size)->address, at % page_size};
+    const int64_t at = sequence->length + token;
+    return {page(group, at / page_size, page_size)->address(), at % page_size};
   }
 };
 
 /// The new tokens that stay: the first `count`, or those of `path`.
-struct Kept {
+struct Accepted {
   int64_t count = 0;
   std::span<const int64_t> path;
 
   [[nodiscard]] int64_t token(int64_t i) const { return path.empty() ? i : path[i]; }
 };
 
-/// Every call that is not const needs the lock on the books.
+/// What a batch needs from the pool. It is valid until the cache's lock is released.
+struct PageNeeds {
+  /// How a sequence gets the page for its first new token.
+  enum class Tail : uint8_t {
+    kFresh,     // It holds no page there, so it takes a new one.
+    kInPlace,   // No other holder sees the slots that it writes.
+    kCopy,      // Another holder sees them, so it copies the page.
+    kTakeOver,  // Only the index sees them, and memory has no room for a copy: the index loses
+                // them.
+  };
+
+  std::vector<Tail> tails;      // [sequence][group]
+  std::vector<int64_t> counts;  // [kind]
+};
+
+PageNeeds page_needs(PageManager& manager, std::span<const PendingAppend> batch, bool per_token);
+
+/// Every call that is not const needs the cache's lock. It must end in `commit` or `abort`, after
+/// which it holds no page and can be destroyed without the lock.
 class Transaction {
  public:
-  static bool fits(Books& books, std::span<const Growth> batch, bool per_token);
+  /// The spill file must be large enough for `needs`. Errors: OutOfPages, with nothing changed.
+  Transaction(PageManager& manager, std::vector<PendingAppend> batch, bool per_token,
+              const PageNeeds& needs);
 
-  /// Errors: OutOfPages or NotBacked, with nothing changed.
-  Transaction(Books& books, std::vector<Growth> batch, bool per_token);
+  [[nodiscard]] std::span<const PendingAppend> batch() const { return batch_; }
 
-  [[nodiscard]] std::span<const Growth> batch() const { return batch_; }
-
-  /// To be done before anything is written.
+  /// The back end must make these copies before it writes anything.
   [[nodiscard]] std::span<const PageCopy> copies() const { return copies_; }
 
-  /// To be done before `commit`: they close the gaps between the kept nodes of trees.
-  [[nodiscard]] std::vector<SlotMove> moves(std::span<const Kept> kept) const;
+  /// The back end must make these moves before `commit`, to close the gaps between the accepted
+  /// nodes of trees.
+  [[nodiscard]] std::vector<SlotMove> moves(std::span<const Accepted> accepted) const;
 
-  /// `kept` has an item for each sequence of the batch. Half a commit cannot be undone, so its room
-  /// in the tables is reserved with the pages. If the heap runs out, only reuse is lost.
-  void commit(std::span<const Kept> kept) noexcept;
+  /// `accepted` has an item for each sequence of the batch. Half a commit cannot be undone, so its
+  /// room in the tables is reserved with the pages. If the heap runs out, only reuse is lost.
+  void commit(std::span<const Accepted> accepted) noexcept;
   void abort() noexcept;
 
  private:
-  void give_back(Growth& growth) noexcept;
-  void commit_pages(Growth& growth, int64_t count);
-  void commit_snapshots(Growth& growth, const Kept& kept);
-  void offer(Growth& growth, const Kept& kept, int64_t before);
-  /// Offers the page in which the first `length` tokens end, once it was copied or seized.
-  void offer_tail(History& history, int64_t length);
+  void roll_back(PendingAppend& append) noexcept;
+  void commit_pages(PendingAppend& append, int64_t count);
+  void commit_snapshots(PendingAppend& append, const Accepted& accepted);
+  void offer(PendingAppend& append, const Accepted& accepted, int64_t before);
+  /// Offers the page in which the first `length` tokens end, once it was copied or taken over.
+  void offer_tail(SequencePages& sequence, int64_t length);
 
-  Books& books_;
-  std::vector<Growth> batch_;
+  PageManager& manager_;
+  std::vector<PendingAppend> batch_;
   std::vector<PageCopy> copies_;
 };
 

@@ -1,11 +1,11 @@
 pagedkv_add_sources(
   identity.cpp
-  lookup.cpp
-  prefix_records.cpp
-  saved_sequence.cpp
-  store_set.cpp
-  stored_parts.cpp
-  tiers.cpp
   transfer.cpp
-  write_queue.cpp
+  prefixes/lookup.cpp
+  prefixes/prefix_records.cpp
+  prefixes/prefix_stores.cpp
+  prefixes/store_set.cpp
+  prefixes/stored_parts.cpp
+  prefixes/write_queue.cpp
+  saved/saved_sequence.cpp
 )

@@ -14,7 +14,7 @@ std::string tensor_name(size_t layer, const char* plane) {
 
 std::string state_name(size_t state) { return "states." + std::to_string(state); }
 
-/// A layer's tensors in a record. A latent layer has its keys twice, and uses the first.
+/// A layer's tensors in a record. A latent layer has no values, so `values` repeats `keys`.
 struct LayerTensors {
   LayerTensors(const RecordLayout& record, const Model& model, size_t layer)
       : latent(model.layers[layer].latent),
@@ -26,35 +26,36 @@ struct LayerTensors {
   const PlacedTensor& values;
 };
 
-/// Calls `action(rows, spans, present)` for each stretch of like runs within `rows`.
+/// Calls `action(rows, spans, present)` for each stretch of `rows` whose spans are all present or
+/// all absent.
 template <class Action>
-void for_each_stretch(std::span<const Run> runs, Range rows, const Action& action) {
-  const auto stop_of = [](const Run& run) { return run.row + run.span.count; };
-  auto run = std::ranges::upper_bound(runs, rows.start, {}, stop_of);
+void for_each_stretch(std::span<const RowSpan> row_spans, Range rows, const Action& action) {
+  const auto stop_of = [](const RowSpan& item) { return item.row + item.span.count; };
+  auto at = std::ranges::upper_bound(row_spans, rows.start, {}, stop_of);
   std::vector<Span> spans;
-  while (run != runs.end() && run->row < rows.stop) {
-    const bool present = run->present;
-    Range stretch{std::max(run->row, rows.start), 0};
-    for (spans.clear(); run != runs.end() && run->row < rows.stop && run->present == present;
-         ++run) {
-      const int64_t skipped = std::max<int64_t>(rows.start - run->row, 0);
-      stretch.stop = std::min(stop_of(*run), rows.stop);
-      Span& span = spans.emplace_back(run->span);
+  while (at != row_spans.end() && at->row < rows.stop) {
+    const bool present = at->present;
+    Range stretch{std::max(at->row, rows.start), 0};
+    for (spans.clear(); at != row_spans.end() && at->row < rows.stop && at->present == present;
+         ++at) {
+      const int64_t skipped = std::max<int64_t>(rows.start - at->row, 0);
+      stretch.stop = std::min(stop_of(*at), rows.stop);
+      Span& span = spans.emplace_back(at->span);
       span.position += skipped;
       span.first += static_cast<int32_t>(skipped);
-      span.count = static_cast<int32_t>(stretch.stop - run->row - skipped);
+      span.count = static_cast<int32_t>(stretch.stop - at->row - skipped);
     }
     action(stretch, spans, present);
   }
 }
 
-/// Some rows of a layer, out of their pages.
+/// Rows of a layer that were copied out of their pages.
 struct Exported {
-  Exported(const Site& site, const LayerTensors& tensors, size_t layer, std::span<const Span> spans,
-           int64_t count) {
+  Exported(const TransferContext& context, const LayerTensors& tensors, size_t layer,
+           std::span<const Span> spans, int64_t count) {
     keys.resize(count * tensors.keys.row_bytes);
     if (!tensors.latent) values.resize(count * tensors.values.row_bytes);
-    site.backend.export_rows(layer, spans, keys.bytes().data(), values.bytes().data());
+    context.backend.export_rows(layer, spans, keys.bytes().data(), values.bytes().data());
   }
 
   Buffer keys;
@@ -65,27 +66,27 @@ bool starts_with(const std::byte* bytes, std::span<const std::byte> front) {
   return front.empty() || std::memcmp(bytes, front.data(), front.size()) == 0;
 }
 
-std::span<const std::byte> export_state(const Site& site, size_t index, const Page& page,
-                                        Buffer& buffer) {
-  site.backend.export_state(index, page.address,
-                            buffer.resize(site.model().states[index].bytes).data());
+std::span<const std::byte> export_state(const TransferContext& context, size_t index,
+                                        const Page& page, Buffer& buffer) {
+  context.backend.export_state(index, page.address(),
+                               buffer.resize(context.model().states[index].bytes).data());
   return buffer.bytes();
 }
 
 }  // namespace
 
-void append_runs(std::vector<Run>& runs, const GroupTable& table, int64_t page_size,
-                 Range positions, int64_t row, const Arrival* arrival) {
-  for (int64_t at = positions.start; at < positions.stop; at += runs.back().span.count) {
+void append_row_spans(std::vector<RowSpan>& row_spans, const GroupTable& table, int64_t page_size,
+                      Range positions, int64_t row, const PendingLoad* load) {
+  for (int64_t at = positions.start; at < positions.stop; at += row_spans.back().span.count) {
     const Page* page = table.find(at / page_size);
     const int64_t slot = at % page_size;
-    runs.push_back(
+    row_spans.push_back(
         {row + at - positions.start,
-         {.page = page->address,
+         {.page = page->address(),
           .position = at,
           .first = static_cast<int32_t>(slot),
           .count = static_cast<int32_t>(std::min(positions.stop - at, page_size - slot))},
-         arrival != nullptr && !arrival->is_new(page)});
+         load != nullptr && !load->is_new(page)});
   }
 }
 
@@ -119,55 +120,56 @@ void add_state_tensors(Header& header, const Model& model, int64_t snapshots) {
   }
 }
 
-void write_rows(const Site& site, RecordWriter& record, size_t layer, std::span<const Run> runs,
-                Range rows) {
-  const LayerTensors tensors(record, site.model(), layer);
-  for_each_stretch(runs, rows, [&](Range all, std::span<const Span> spans, bool /*present*/) {
-    const Exported stored(site, tensors, layer, spans, all.stop - all.start);
+void write_rows(const TransferContext& context, RecordWriter& record, size_t layer,
+                std::span<const RowSpan> row_spans, Range rows) {
+  const LayerTensors tensors(record, context.model(), layer);
+  for_each_stretch(row_spans, rows, [&](Range all, std::span<const Span> spans, bool /*present*/) {
+    const Exported stored(context, tensors, layer, spans, all.stop - all.start);
     record.write(tensors.keys, all.start, stored.keys.bytes());
     if (!tensors.latent) record.write(tensors.values, all.start, stored.values.bytes());
   });
 }
 
-bool read_rows(const Site& site, const RecordReader& record, size_t layer,
-               std::span<const Run> runs, Range rows, bool compare) {
-  const LayerTensors tensors(record, site.model(), layer);
+bool read_rows(const TransferContext& context, const RecordReader& record, size_t layer,
+               std::span<const RowSpan> row_spans, Range rows, bool compare) {
+  const LayerTensors tensors(record, context.model(), layer);
   const int64_t count = rows.stop - rows.start;
   std::array<Buffer, 2> scratch;
   const auto keys = record.read(tensors.keys, rows.start, count, scratch[0]);
   const auto values =
       tensors.latent ? keys : record.read(tensors.values, rows.start, count, scratch[1]);
   bool same = true;
-  for_each_stretch(runs, rows, [&](Range part, std::span<const Span> spans, bool present) {
+  for_each_stretch(row_spans, rows, [&](Range part, std::span<const Span> spans, bool present) {
     const std::byte* key = keys.data() + (part.start - rows.start) * tensors.keys.row_bytes;
     const std::byte* value = values.data() + (part.start - rows.start) * tensors.values.row_bytes;
     if (!present) {
-      site.backend.import_rows(layer, spans, key, value);
+      context.backend.import_rows(layer, spans, key, value);
     } else if (compare) {
-      const Exported stored(site, tensors, layer, spans, part.stop - part.start);
+      const Exported stored(context, tensors, layer, spans, part.stop - part.start);
       same &= starts_with(key, stored.keys.bytes()) && starts_with(value, stored.values.bytes());
     }
   });
   return same;
 }
 
-void write_snapshot(const Site& site, RecordWriter& record, int64_t row, const Page& page) {
+void write_snapshot(const TransferContext& context, RecordWriter& record, int64_t row,
+                    const Page& page) {
   Buffer buffer;
-  for (size_t i = 0; i < site.model().states.size(); ++i) {
-    record.write(record.tensor(state_name(i)), row, export_state(site, i, page, buffer));
+  for (size_t i = 0; i < context.model().states.size(); ++i) {
+    record.write(record.tensor(state_name(i)), row, export_state(context, i, page, buffer));
   }
 }
 
-bool read_snapshot(const Site& site, const RecordReader& record, int64_t row, const Page& page,
-                   bool present) {
+bool read_snapshot(const TransferContext& context, const RecordReader& record, int64_t row,
+                   const Page& page, bool present) {
   std::array<Buffer, 2> scratch;
   bool same = true;
-  for (size_t i = 0; i < site.model().states.size(); ++i) {
+  for (size_t i = 0; i < context.model().states.size(); ++i) {
     const std::byte* saved = record.read(record.tensor(state_name(i)), row, 1, scratch[0]).data();
     if (present) {
-      same &= starts_with(saved, export_state(site, i, page, scratch[1]));
+      same &= starts_with(saved, export_state(context, i, page, scratch[1]));
     } else {
-      site.backend.import_state(i, page.address, saved);
+      context.backend.import_state(i, page.address(), saved);
     }
   }
   return same;

@@ -10,58 +10,36 @@
 
 #include "backend/backend.h"
 #include "pagedkv/executor.h"
-#include "pages/arrival.h"
-#include "pages/books.h"
+#include "pages/page_manager.h"
+#include "pages/pending_load.h"
 #include "store/record.h"
 
 namespace pagedkv {
 
 /// The parts of a cache that records are moved in and out of.
-struct Site {
-  std::mutex& mutex;  // Guards the books.
-  Books& books;
+struct TransferContext {
+  std::mutex& mutex;  // The cache's, which guards `manager`.
+  PageManager& manager;
   Backend& backend;
   Executor& executor;
   const Metadata& identity;
-  /// Takes an arrival's pages, or returns false if they do not fit. Call it outside the lock.
+  /// Takes the pages of a load, or returns false if they do not fit. Call it outside the lock.
   /// Errors: IoError if they must spill and the disk is full.
-  std::function<bool(Arrival&)> reserve;
+  std::function<bool(PendingLoad&)> reserve;
 
-  [[nodiscard]] const Model& model() const { return books.model(); }
-};
-
-/// An arrival that is abandoned unless it is finished. Destroy it outside the lock.
-struct ScopedArrival : Arrival {
-  ScopedArrival(const Site& site, const Outline& outline, bool share)
-      : Arrival(site.books, outline, share), mutex(site.mutex) {}
-  ScopedArrival(const ScopedArrival&) = delete;
-  ScopedArrival& operator=(const ScopedArrival&) = delete;
-  ~ScopedArrival() {
-    const std::scoped_lock lock(mutex);
-    abandon();
-  }
-
-  /// Whether reserving may push out cached pages. Records are then checked first, so that a damaged
-  /// one leaves the cache as it was. Needs the lock.
-  [[nodiscard]] bool may_evict(const Pool& pool) {
-    const int64_t free_bytes = pool.capacity() - pool.used_bytes() - pool.cached_bytes();
-    // Half, since slabs are not always full.
-    return pool.cached_bytes() > 0 && missing_bytes() > free_bytes / 2 && fits();
-  }
-
-  std::mutex& mutex;
+  [[nodiscard]] const Model& model() const { return manager.model(); }
 };
 
 /// Consecutive rows of a record's tensor, and the slots that they lie in.
-struct Run {
+struct RowSpan {
   int64_t row = 0;
   Span span;
   bool present = false;  // The slots already hold these tokens.
 };
 
-/// The runs for `positions`, from row `row` on. With `arrival`, its shared pages are `present`.
-void append_runs(std::vector<Run>& runs, const GroupTable& table, int64_t page_size,
-                 Range positions, int64_t row, const Arrival* arrival = nullptr);
+/// Adds the spans for `positions`, from row `row` on. With `load`, its shared pages are `present`.
+void append_row_spans(std::vector<RowSpan>& row_spans, const GroupTable& table, int64_t page_size,
+                      Range positions, int64_t row, const PendingLoad* load = nullptr);
 
 /// The layers whose rows the pages of `group` hold.
 std::vector<size_t> layers_of(const Model& model, size_t group);
@@ -69,17 +47,19 @@ std::vector<size_t> layers_of(const Model& model, size_t group);
 void add_layer_tensors(Header& header, const Model& model, size_t group, int64_t tokens);
 void add_state_tensors(Header& header, const Model& model, int64_t snapshots);
 
-/// In these, `rows` start and end where pieces do, and `runs` may reach beyond them.
-void write_rows(const Site& site, RecordWriter& record, size_t layer, std::span<const Run> runs,
-                Range rows);
-/// Fills the runs that are not `present`. With `compare`, returns whether the others already hold
+/// Here and in `read_rows`, `rows` must start and end on the boundaries of the record's checksummed
+/// pieces. `row_spans` may reach beyond them.
+void write_rows(const TransferContext& context, RecordWriter& record, size_t layer,
+                std::span<const RowSpan> row_spans, Range rows);
+/// Fills the spans that are not `present`. With `compare`, returns whether the others already hold
 /// the record's bytes.
-bool read_rows(const Site& site, const RecordReader& record, size_t layer,
-               std::span<const Run> runs, Range rows, bool compare);
+bool read_rows(const TransferContext& context, const RecordReader& record, size_t layer,
+               std::span<const RowSpan> row_spans, Range rows, bool compare);
 
-void write_snapshot(const Site& site, RecordWriter& record, int64_t row, const Page& page);
+void write_snapshot(const TransferContext& context, RecordWriter& record, int64_t row,
+                    const Page& page);
 /// Fills `page`; or if it is `present`, returns whether it already holds the record's bytes.
-bool read_snapshot(const Site& site, const RecordReader& record, int64_t row, const Page& page,
-                   bool present);
+bool read_snapshot(const TransferContext& context, const RecordReader& record, int64_t row,
+                   const Page& page, bool present);
 
 }  // namespace pagedkv

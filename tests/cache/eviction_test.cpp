@@ -1,4 +1,4 @@
-// The eviction policy on generated traffic, and the books at sizes that need no tensors.
+// The eviction policy on generated traffic, and the bookkeeping at sizes that need no tensors.
 #include <algorithm>
 #include <cmath>
 #include <list>
@@ -13,7 +13,7 @@ namespace {
 using Tokens = std::vector<Token>;
 using Trace = std::vector<Tokens>;
 
-Cache books(int64_t pages, int64_t page_size = 1) {
+Cache external_cache(int64_t pages, int64_t page_size = 1) {
   CacheOptions options = plain(pages * page_size);
   options.memory /= kPageSize;
   options.page_size = page_size;
@@ -38,7 +38,7 @@ int64_t serve(Cache& cache, const Tokens& prompt, int64_t chunk = 1000) {
 }
 
 int64_t hits(const Trace& trace, int64_t pages) {
-  Cache cache = books(pages);
+  Cache cache = external_cache(pages);
   int64_t total = 0;
   for (const Tokens& prompt : trace) total += serve(cache, prompt);
   return total;
@@ -86,7 +86,7 @@ TEST(Policy, KeepsAWorkingSetThroughAScan) {
 }
 
 TEST(Policy, GivesUpAWorkingSetThatHasMovedOn) {
-  Cache cache = books(200);  // Just enough for one set.
+  Cache cache = external_cache(200);  // Just enough for one set.
   for (int64_t first = 0; first < 200; first += 20) {
     for (int round = 0; round < 12; ++round) {
       int64_t hit = 0;
@@ -99,7 +99,7 @@ TEST(Policy, GivesUpAWorkingSetThatHasMovedOn) {
 
 TEST(Policy, CountsAPromptThatReturnsAfterEvictionAsReused) {
   for (const int64_t chunk : {1, 3, 8}) {
-    Cache cache = books(8, 4);
+    Cache cache = external_cache(8, 4);
     const auto others = [&](Token first, int64_t count) {
       for (int64_t i = 0; i < count; ++i) serve(cache, iota(8, first + 10 * i));
     };
@@ -116,7 +116,7 @@ TEST(Policy, CountsAPromptThatReturnsAfterEvictionAsReused) {
 TEST(Policy, NeverEvictsAPrefixBeforeItsExtensions) {
   for (uint32_t seed = 0; seed < 20; ++seed) {
     std::mt19937 random(seed);
-    Cache cache = books(40);
+    Cache cache = external_cache(40);
     Trace served = {{}};
     for (int i = 0; i < 150 + static_cast<int>(seed); ++i) {
       Tokens prompt = served[random() % served.size()];
@@ -140,7 +140,7 @@ TEST(Policy, NeverEvictsAPrefixBeforeItsExtensions) {
 }
 
 TEST(Scale, AChainOfForksClosesInAnyOrder) {
-  Cache cache = books(6000, 32);
+  Cache cache = external_cache(6000, 32);
   std::vector<Sequence> chain;
   chain.push_back(cache.sequence());
   for (Token id = 0; id < 5000; ++id) {
@@ -156,7 +156,7 @@ TEST(Scale, AChainOfForksClosesInAnyOrder) {
 
 TEST(Scale, AMillionStepsMakeAPathThatIsFoundAndFreed) {
   constexpr int64_t kSteps = 1'000'000;
-  Cache cache = books(kSteps / 8, 8);
+  Cache cache = external_cache(kSteps / 8, 8);
   Sequence sequence = cache.sequence();
   for (Token id = 0; id < kSteps; ++id) append(cache, sequence, {&id, 1});
   sequence.close();

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "records/fixtures.h"
+#include "support/invariants.h"
 
 namespace {
 
@@ -104,9 +105,11 @@ class Story {
       counted(call);
     } catch (const std::bad_alloc&) {
       EXPECT_EQ(cache_->stats().used_bytes, used);
+      invariants_.expect_after("a call that failed");
       check();
       call();
     }
+    invariants_.expect_after("a call");
   }
 
   void open(Chat& chat, const Ids& prompt) {
@@ -170,6 +173,7 @@ class Story {
   }
 
   std::optional<Cache> cache_;
+  Invariants invariants_{*cache_};
   bool has_state_;
   std::array<Chat, 3> chats_;
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -35,6 +36,7 @@ class Walk {
     for (int i = 0; i < steps && !testing::Test::HasFailure(); ++i) {
       SCOPED_TRACE(testing::Message() << "step " << i);
       act();
+      check_after("the whole action");
       const Stats stats = cache().stats();
       EXPECT_EQ(stats.used_bytes + stats.cached_bytes + stats.free_bytes, total);
       EXPECT_GE(std::min({stats.used_bytes, stats.cached_bytes, stats.free_bytes}), 0);
@@ -55,13 +57,19 @@ class Walk {
     Twin twin;
     std::string scope;
     Tokens planned{};  ///< The prompt that it follows as far as it goes.
+    /// Its history has a slide or a keep. A load may then have left gaps in its pages.
+    bool hid_keys = false;
+    std::set<int64_t> offered_states{};  ///< The lengths at which its states went to the index.
   };
   struct Open {
     Forward forward;
     std::vector<Live*> members;
+    Batch batch;
   };
 
   Cache& cache() { return harness_.cache(); }
+  /// For the operations that do not go through the harness, which checks after its own.
+  void check_after(const char* operation) const { harness_.invariants().expect_after(operation); }
   [[nodiscard]] bool has_states() const { return !harness_.options().states.empty(); }
   [[nodiscard]] int64_t spill_size() const {
     return harness_.options().spill ? harness_.options().spill->size : 0;
@@ -99,6 +107,7 @@ class Walk {
     if (busy(live)) return;
     if (choice < 87) return rewind(live, /*as_fork=*/false);
     if (choice < 94 || simple_) return close(live);
+    live.hid_keys |= choice < 97 || !has_states();
     if (choice < 97) return slide(live.twin);
     keep(live.twin);
   }
@@ -112,6 +121,7 @@ class Walk {
   void drop_cached() {
     const int64_t used = cache().stats().used_bytes;
     cache().drop_cached();
+    check_after("drop_cached");
     EXPECT_EQ(cache().stats().cached_bytes, 0);
     EXPECT_EQ(cache().stats().used_bytes, used);
     surely_cached_from_ = offered_.size();
@@ -119,16 +129,28 @@ class Walk {
 
   void close(const Live& live) {
     live_.remove_if([&](const Live& other) { return &other == &live; });
+    check_after("close");
   }
 
   void add(Live live) {
     live_.push_back(std::move(live));
     inspect(live_.back());
-    while (live_.size() > kMostSequences && !busy(live_.front())) live_.pop_front();
+    while (live_.size() > kMostSequences && !busy(live_.front())) close(live_.front());
   }
 
   /// Few ids, so that histories often meet again by chance.
   Token any_id() { return random_.between(0, 2); }
+
+  /// The longest hit of at most `longest` that the cache must give because `live` holds its pages.
+  [[nodiscard]] int64_t hit_held_by(const Live& live, int64_t longest) const {
+    const auto held = [&](int64_t length) {
+      return live.twin.model.holds_hit(length) &&
+             (!has_states() || live.offered_states.contains(length));
+    };
+    int64_t length = live.hid_keys ? 0 : longest;
+    while (length > 0 && !held(length)) --length;
+    return length;
+  }
 
   void look_up() {
     const std::string scope = random_.one_in(5) ? "other" : "";
@@ -153,15 +175,21 @@ class Walk {
         least = std::max(least, common_length(prompt, offered_[i].second));
       }
     }
+    // With windows or states, tokens that were offered need not be usable, even if none was
+    // evicted.
+    least = simple_ ? std::min(least, cap) : 0;
     for (const Live& live : live_) {
       if (live.scope != scope) continue;
-      least = std::max(least, common_length(prompt, live.twin.model.tokens()));
+      const int64_t common = common_length(prompt, live.twin.model.tokens());
+      least = std::max(least, hit_held_by(live, std::min(common, cap)));
     }
     Twin twin = harness_.sequence(prompt, options);
     EXPECT_LE(twin.length(), std::min(most, cap));
-    EXPECT_GE(twin.length(), simple_ ? std::min(least, cap) : 0);
+    EXPECT_GE(twin.length(), least);
+    if (least > 0) ++counters_["required a hit"];
     ++counters_[twin.length() > 0 ? "hit" : "miss"];
-    add({std::move(twin), scope, prompt});
+    const int64_t length = twin.length();
+    add({std::move(twin), scope, prompt, false, {length}});
   }
 
   void rewind(Live& live, bool as_fork) {
@@ -177,8 +205,10 @@ class Walk {
       at = twin.model.rewind_point(at);
     }
     if (0 < at && at < twin.length()) ++counters_["rewound"];
-    if (as_fork) return add({twin.fork(at), live.scope, live.planned});
+    std::set<int64_t> offered(live.offered_states.begin(), live.offered_states.upper_bound(at));
+    if (as_fork) return add({twin.fork(at), live.scope, live.planned, live.hid_keys, offered});
     twin.truncate(at);
+    live.offered_states = std::move(offered);
     inspect(live);
   }
 
@@ -186,6 +216,7 @@ class Walk {
   void save_and_load(const Live& live) {
     const Twin& twin = live.twin;
     twin.real.save(scratch_ / "record");
+    check_after("save");
     CacheOptions options = harness_.options();
     options.page_size = random_.between(1, 40);
     options.memory = 16 * kMiB;
@@ -195,7 +226,8 @@ class Walk {
     const auto before = figures(cache());
     try {
       Twin loaded{cache().load(scratch_ / "record"), twin.model, twin.scope_seed};
-      add({std::move(loaded), live.scope, live.planned});
+      check_after("load");
+      add({std::move(loaded), live.scope, live.planned, live.hid_keys, {twin.length()}});
       ++counters_["loaded"];
     } catch (const OutOfPages&) {
       EXPECT_EQ(figures(cache()), before);
@@ -290,7 +322,7 @@ class Walk {
       return;
     }
     const int64_t spilled = cache().stats().spilled_bytes;
-    open_.push_back({harness_.begin(batch, options), members});
+    open_.push_back({harness_.begin(batch, options), members, batch});
     if (const Stats stats = cache().stats(); simple_ && stats.spilled_bytes > spilled) {
       EXPECT_EQ(stats.free_bytes + stats.cached_bytes, 0) << "spilled with room in memory";
     }
@@ -305,6 +337,11 @@ class Walk {
     } else {
       open->forward.compute();
       open->forward.commit();
+      for (size_t i = 0; i < open->batch.size(); ++i) {
+        const Chunk& chunk = open->batch[i];
+        const bool offers_states = chunk.tokens.size() > 1 && chunk.accept != Indexes{};
+        if (offers_states) open->members[i]->offered_states.insert(chunk.twin->length());
+      }
       for (const Live* live : open->members) {
         Tokens tokens = live->twin.model.tokens();
         if (!tokens.empty()) offered_.emplace_back(live->scope, std::move(tokens));
@@ -312,6 +349,7 @@ class Walk {
     }
     const std::vector<Live*> members = open->members;
     open_.erase(open);
+    check_after("the end of a step");
     for (const Live* live : members) inspect(*live);
   }
 
@@ -340,8 +378,8 @@ void walk(const std::vector<CacheOptions>& caches, bool simple,
   }
   const int64_t often = repeats(20, 1);
   for (const std::string& path : paths) EXPECT_GE(counters[path], often) << path;
-  for (const char* path : {"hit", "miss", "rewound", "aborted", "accepted a branch", "evicted",
-                           "out of pages", "loaded"}) {
+  for (const char* path : {"hit", "required a hit", "miss", "rewound", "aborted",
+                           "accepted a branch", "evicted", "out of pages", "loaded"}) {
     EXPECT_GE(counters[path], often) << path;
   }
 }

@@ -94,7 +94,10 @@ void expect_nothing_held(Cache& cache) {
   const Stats before = cache.stats();
   EXPECT_EQ(before.used_bytes, 0);
   EXPECT_EQ(before.spilled_bytes, 0);
+  const Invariants invariants(cache);
+  invariants.expect_after("close");
   cache.drop_cached();
+  invariants.expect_after("drop_cached");
   EXPECT_EQ(cache.stats().cached_bytes, 0);
   EXPECT_EQ(cache.stats().free_bytes, before.free_bytes + before.cached_bytes);
 }

@@ -1,15 +1,22 @@
-// Eight threads on one small cache with a store. A program of its own, to run under TSan.
+// Eight threads on one small cache with a store and a thread pool. It is a program of its own, to
+// run under ThreadSanitizer.
 #include <gtest/gtest.h>
 #include <pagedkv/pagedkv.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
+
+#include "base/thread_pool.h"
+#include "support/invariants.h"
 
 namespace pagedkv {
 namespace {
@@ -18,6 +25,38 @@ constexpr int kThreads = 8;
 constexpr int kOperations = 400;
 constexpr int64_t kDim = 8;
 constexpr int64_t kWindow = 12;
+// With this many query heads in the full layer, long prompts are worth sharing between threads, and
+// the many short steps stay cheap.
+constexpr std::array<int64_t, 2> kQueryHeads = {16, 1};
+
+/// The library's thread pool, with counts of its use. They are relaxed atomics, so that they hide
+/// no race from ThreadSanitizer.
+class CountedPool final : public Executor {
+ public:
+  void parallel_for(size_t count, const std::function<void(size_t)>& task) override {
+    calls.fetch_add(1, std::memory_order_relaxed);
+    const std::thread::id caller = std::this_thread::get_id();
+    pool_->parallel_for(count, [&](size_t i) {
+      if (std::this_thread::get_id() != caller) {
+        worker_tasks.fetch_add(1, std::memory_order_relaxed);
+      }
+      // On a busy machine, callers might otherwise finish every task before the worker wakes.
+      while (worker_tasks.load(std::memory_order_relaxed) == 0 &&
+             std::chrono::steady_clock::now() < deadline_) {
+        std::this_thread::yield();
+      }
+      task(i);
+    });
+  }
+
+  std::atomic<int> calls = 0;
+  std::atomic<int> worker_tasks = 0;
+
+ private:
+  const std::shared_ptr<Executor> pool_ = make_thread_pool(2);
+  const std::chrono::steady_clock::time_point deadline_ =
+      std::chrono::steady_clock::now() + std::chrono::seconds(60);
+};
 
 /// A sequence, and the tokens that it should hold.
 struct Text {
@@ -36,8 +75,8 @@ std::vector<float> values_of(const std::vector<Token>& tokens) {
   return values;
 }
 
-MutableTensorView rows(std::span<float> data) {
-  return {data.data(), DType::kFloat32, {std::ssize(data) / kDim, 1, kDim}};
+MutableTensorView rows(std::span<float> data, int64_t heads = 1) {
+  return {data.data(), DType::kFloat32, {std::ssize(data) / kDim / heads, heads, kDim}};
 }
 
 void grow(Cache& cache, Text& text, const std::vector<Token>& more, bool commit = true) {
@@ -45,13 +84,14 @@ void grow(Cache& cache, Text& text, const std::vector<Token>& more, bool commit 
   all.insert(all.end(), more.begin(), more.end());
   std::vector<float> values = values_of(all);
   const auto fresh = rows(std::span(values).last(more.size() * kDim));
-  std::vector<float> zeros(more.size() * kDim);
-  std::vector<float> out(zeros.size());
   const Append append{.sequence = &text.sequence, .tokens = more};
   Step step = cache.step({&append, 1});
   for (const int64_t layer : {0, 1}) {
+    const int64_t heads = kQueryHeads[layer];
+    std::vector<float> zeros(more.size() * heads * kDim);
+    std::vector<float> out(zeros.size());
     // A query of zeros gives the mean of the values that it sees.
-    step.attend(layer, rows(zeros), fresh, fresh, rows(out));
+    step.attend(layer, rows(zeros, heads), fresh, fresh, rows(out, heads));
     const int64_t seen = layer == 0 ? std::ssize(all) : std::min(kWindow, std::ssize(all));
     const double sum = std::accumulate(values.end() - seen * kDim, values.end(), 0.0);
     EXPECT_NEAR(out.back(), sum / static_cast<double>(seen * kDim), 1e-2);
@@ -147,16 +187,20 @@ class Stress : public testing::TestWithParam<uint32_t> {
 };
 
 TEST_P(Stress, EveryByteIsAccountedFor) {
-  const Layer full{.query_heads = 1, .kv_heads = 1, .head_dim = kDim, .format = Format::kFloat32};
+  const Layer full{
+      .query_heads = kQueryHeads[0], .kv_heads = 1, .head_dim = kDim, .format = Format::kFloat32};
   Layer windowed = full;
+  windowed.query_heads = kQueryHeads[1];
   windowed.window = kWindow;
+  const auto pool = std::make_shared<CountedPool>();
   Cache cache({.layers = {full, windowed},
                .memory = 64 << 10,
                .page_size = 8,
                .rewind = 4,
-               .threads = 2,
+               .executor = pool,
                .model_id = "stress",
                .stores = {std::make_shared<DirectoryStore>(folder_ + "/store")}});
+  const test::Invariants invariants(cache);
   const int64_t capacity = cache.stats().free_bytes;
   const int64_t longest = longest_step(cache);
   std::atomic<int> refused = 0;
@@ -175,12 +219,17 @@ TEST_P(Stress, EveryByteIsAccountedFor) {
           } catch (const OutOfPages&) {
             refused.fetch_add(1, std::memory_order_relaxed);
           }
+          // This sees the other threads in the middle of their steps, reads, saves and loads.
+          if (i % 16 == 0) invariants.expect_after("an operation");
           std::this_thread::yield();
         }
       });
     }
   }
   cache.flush();
+  invariants.expect_after("flush");
+  EXPECT_GE(pool->calls, 20);
+  EXPECT_GT(pool->worker_tasks, 0);
   EXPECT_LT(refused, kThreads * kOperations / 2);
   EXPECT_GT(cache.stats().hit_tokens, 0);
   EXPECT_GT(cache.stats().evicted_pages, 0);

@@ -1,8 +1,9 @@
 pagedkv_add_suite(record_suite fuzzer.cpp save_test.cpp tiers_test.cpp)
 pagedkv_add_test(record_tests $<TARGET_OBJECTS:record_suite>)
 
-# The target record_fuzzer, built only on request. Clang instruments the reader and the books, and
-# the rest comes from the library's objects, without CUDA and whatever the kind of library.
+# The target record_fuzzer, built only on request. Clang instruments the reader and the page
+# tables, and the rest comes from the library's objects, without CUDA and whatever the kind of
+# library.
 find_program(PAGEDKV_CLANG clang++)
 if(PAGEDKV_CLANG)
   set(src ${PROJECT_SOURCE_DIR}/src)
@@ -11,8 +12,8 @@ if(PAGEDKV_CLANG)
   list(TRANSFORM PAGEDKV_HEADER_DIRS PREPEND -idirafter OUTPUT_VARIABLE libraries)
   set(objects "")
   foreach(source IN ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/fuzzer ${src}/store/record
-          ${src}/store/safetensors ${src}/tiers/identity ${src}/tiers/saved_sequence
-          ${src}/tiers/transfer ${src}/pages/arrival ${src}/pages/prefix_index)
+          ${src}/store/safetensors ${src}/tiers/identity ${src}/tiers/saved/saved_sequence
+          ${src}/tiers/transfer ${src}/pages/pending_load ${src}/pages/prefix_index)
     cmake_path(GET source FILENAME name)
     list(APPEND objects ${name}.o)
     add_custom_command(OUTPUT ${name}.o DEPENDS ${source}.cpp DEPFILE ${name}.d

@@ -100,22 +100,26 @@ CacheOptions one_layer(const Layer& layer, int64_t page_size) {
 
 Twin Twin::fork(std::optional<int64_t> at) const {
   Twin child{real.fork(at), model, scope_seed};
+  Invariants(real).expect_after("fork");
   child.model.truncate(at.value_or(model.length()));
   return child;
 }
 
 void Twin::truncate(int64_t length) {
   real.truncate(length);
+  Invariants(real).expect_after("truncate");
   model.truncate(length);
 }
 
 void Twin::slide(int64_t window, int64_t sinks) {
   real.slide(window, sinks);
+  Invariants(real).expect_after("slide");
   model.slide(window, sinks);
 }
 
 void Twin::keep(const std::vector<Range>& ranges) {
   real.keep(ranges);
+  Invariants(real).expect_after("keep");
   model.keep(ranges);
 }
 
@@ -125,6 +129,7 @@ Forward::Forward(Harness& harness, Batch batch, StepOptions options)
       options_(options),
       step_(harness.cache_.step(appends(batch_), options)),
       first_rows_{0} {
+  harness.invariants_.expect_after("step");
   std::vector<int64_t> positions;
   for (const Chunk& chunk : batch_) {
     const Twin& twin = *chunk.twin;
@@ -265,6 +270,7 @@ void Forward::commit() {
   }
   std::ranges::reverse(accept);  // Their order is free.
   step_.commit(accept);
+  harness_->invariants_.expect_after("commit");
   for (size_t i = 0; i < batch_.size(); ++i) {
     const Chunk& chunk = batch_[i];
     if (chunk.accept && chunk.accept->empty()) continue;
@@ -304,6 +310,7 @@ Twin Harness::sequence(const std::vector<Token>& prompt, const LookupOptions& op
   uint64_t scope_seed = 1;
   for (const char letter : options.scope) scope_seed = mix(scope_seed, letter);
   Sequence real = cache_.sequence(prompt, options);
+  invariants_.expect_after("sequence");
   const ModelSequence empty(options_, {});
   History history;
   for (int64_t i = 0; i < real.length(); ++i) extend(empty, scope_seed, prompt.at(i), history);
@@ -372,6 +379,7 @@ void Harness::check(const Twin& twin) const {
       }
     }
   }
+  Invariants(twin.real).expect_after("read");
 }
 
 void Harness::check_read(const Twin& twin, int64_t layer, Range range, bool held) const {

@@ -1,5 +1,5 @@
 // Drives a cache and the model together. Every result is compared on the way, and a difference
-// fails the running test.
+// fails the running test. So does a broken invariant, which is looked for after every operation.
 //
 // As in a real model, the inputs of a token depend on its scope and on everything before it. So a
 // page that is shared, reused or kept by mistake shows as a wrong value.
@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "support/invariants.h"
 #include "support/model.h"
 #include "support/numbers.h"
 #include "support/tensor.h"
@@ -114,6 +115,7 @@ class Harness {
 
   [[nodiscard]] Cache& cache() { return cache_; }
   [[nodiscard]] const CacheOptions& options() const { return options_; }
+  [[nodiscard]] const Invariants& invariants() const { return invariants_; }
   [[nodiscard]] Calls& calls() { return calls_; }
 
   [[nodiscard]] Twin sequence(const std::vector<Token>& prompt = {},
@@ -145,6 +147,7 @@ class Harness {
   CacheOptions options_;
   Calls calls_;
   Cache cache_;
+  Invariants invariants_{cache_};
   std::atomic<uint64_t> unnamed_tokens_ = 0;
 };
 

@@ -154,6 +154,16 @@ int64_t ModelSequence::rewind_point(int64_t at) const {
   return at;
 }
 
+bool ModelSequence::holds_hit(int64_t length) const {
+  for (int64_t layer = 0; layer < std::ssize(held_); ++layer) {
+    const int64_t reach = options_->layers[layer].window.value_or(length) + options_->rewind;
+    for (int64_t key = std::max<int64_t>(length - reach, 0); key < length; ++key) {
+      if (!holds(layer, key)) return false;
+    }
+  }
+  return options_->states.empty() || snapshots_.contains(length);
+}
+
 void ModelSequence::attend(int64_t layer, const History& path, Values query, const Scoring& scoring,
                            Attention& result) const {
   const Layer& spec = options_->layers[layer];

@@ -65,6 +65,9 @@ class ModelSequence {
   [[nodiscard]] bool sees(int64_t layer, int64_t query, int64_t key) const;
   [[nodiscard]] bool holds(int64_t layer, int64_t key) const { return held_[layer][key]; }
   [[nodiscard]] int64_t rewind_point(int64_t at) const;
+  /// Whether it holds all that a hit of `length` takes: the keys of every layer's window and of the
+  /// rewind before it, and the states.
+  [[nodiscard]] bool holds_hit(int64_t length) const;
 
   /// Adds to `result` the attention of the last token of `path`, which continues this sequence.
   void attend(int64_t layer, const History& path, Values query, const Scoring& scoring,

@@ -1,4 +1,4 @@
-#include "tiers/stored_parts.h"
+#include "tiers/prefixes/stored_parts.h"
 
 #include <algorithm>
 #include <string>
@@ -10,27 +10,27 @@ namespace {
 
 using Status = Store::Status;
 
-// The records that are fetched at once, and then unpacked on the cache's threads.
+// The bytes of records that are fetched at once, and then unpacked on the cache's threads.
 constexpr int64_t kBatchBytes = int64_t{16} << 20;
 
 }  // namespace
 
 void StoredParts::probe(std::vector<Part> parts) {
-  std::erase_if(parts, [&](const Part& part) { return !holders_.try_emplace(part).second; });
+  std::erase_if(parts, [&](const Part& part) { return !stores_with_.try_emplace(part).second; });
   const std::vector<std::string> keys = keys_.of(parts);
   for (size_t store = 0; store < stores_.size(); ++store) {
     if (down_[store]) continue;
     const auto statuses = stores_.contains(store, keys);
     down_[store] = all_failed(statuses);
     for (size_t i = 0; i < parts.size(); ++i) {
-      if (statuses[i] == Status::kOk) holders_[parts[i]].push_back(store);
+      if (statuses[i] == Status::kOk) stores_with_[parts[i]].push_back(store);
     }
   }
 }
 
-std::optional<size_t> StoredParts::holder(const Part& part) const {
-  const auto found = holders_.find(part);
-  if (found == holders_.end()) return std::nullopt;
+std::optional<size_t> StoredParts::first_store_with(const Part& part) const {
+  const auto found = stores_with_.find(part);
+  if (found == stores_with_.end()) return std::nullopt;
   const auto store = std::ranges::find_if(found->second, [&](size_t i) { return !down_[i]; });
   return store == found->second.end() ? std::nullopt : std::optional(*store);
 }
@@ -48,9 +48,9 @@ bool StoredParts::fetch(std::span<const Part> parts, const Unpack& unpack) {
     std::vector<Part> batch;
     int64_t bytes = 0;
     for (const Part& part : parts) {
-      if (!unpacked.contains(part) && holder(part) == store) {
+      if (!unpacked.contains(part) && first_store_with(part) == store) {
         batch.push_back(part);
-        bytes += part_bytes(site_.model(), part);
+        bytes += part_bytes(context_.model(), part);
       }
       if (batch.empty() || (bytes < kBatchBytes && &part != &parts.back())) continue;
       fetch_batch(store, std::exchange(batch, {}), unpack, unpacked);
@@ -64,16 +64,17 @@ void StoredParts::fetch_batch(size_t store, std::span<const Part> parts, const U
                               std::set<Part>& unpacked) {
   const std::vector<std::string> keys = keys_.of(parts);
   int64_t largest = 0;
-  for (const Part& part : parts) largest = std::max(largest, part_bytes(site_.model(), part));
-  largest += 2 * std::ssize(site_.identity.at("model_id"));  // JSON doubles quotes and backslashes.
+  for (const Part& part : parts) largest = std::max(largest, part_bytes(context_.model(), part));
+  largest +=
+      2 * std::ssize(context_.identity.at("model_id"));  // JSON doubles quotes and backslashes.
   if (buffers_.size() < parts.size()) buffers_.resize(parts.size());
   auto statuses = stores_.get(store, keys, largest, std::span(buffers_).first(parts.size()));
   down_[store] = parts.size() > 1 && all_failed(statuses);
-  run_tasks(site_.executor, std::ssize(parts), std::ssize(parts) * largest, [&](int64_t i) {
+  run_tasks(context_.executor, std::ssize(parts), std::ssize(parts) * largest, [&](int64_t i) {
     if (statuses[i] != Status::kOk) return;
     try {
       const RecordReader record(buffers_[i].bytes());
-      check_part(site_, record, parts[i], keys[i]);
+      check_part(context_, record, parts[i], keys[i]);
       unpack(parts[i], record);
     } catch (const BadRecord&) {
       statuses[i] = Status::kFailed;
@@ -84,7 +85,7 @@ void StoredParts::fetch_batch(size_t store, std::span<const Part> parts, const U
     if (statuses[i] == Status::kOk) {
       unpacked.insert(parts[i]);
     } else {
-      std::erase(holders_[parts[i]], store);
+      std::erase(stores_with_[parts[i]], store);
       stores_.note_unusable(keys[i]);
     }
   }

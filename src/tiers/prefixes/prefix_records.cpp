@@ -1,4 +1,4 @@
-#include "tiers/prefix_records.h"
+#include "tiers/prefixes/prefix_records.h"
 
 #include <array>
 #include <utility>
@@ -45,24 +45,24 @@ std::vector<std::string> PrefixKeys::of(std::span<const Part> parts) const {
   return keys;
 }
 
-Header part_header(const Site& site, const Part& part, const std::string& key) {
-  Header header{site.identity, {}};
+Header part_header(const TransferContext& context, const Part& part, const std::string& key) {
+  Header header{context.identity, {}};
   header.metadata["kind"] = kind_name(part.kind);
   header.metadata["key"] = key;
   header.metadata["length"] = std::to_string(part.stop);
   if (part.kind == Part::Kind::kBlock) {
-    add_layer_tensors(header, site.model(), part.group, part.stop - part.rows().start);
+    add_layer_tensors(header, context.model(), part.group, part.stop - part.rows().start);
   } else if (part.kind == Part::Kind::kStates) {
-    add_state_tensors(header, site.model(), 1);
+    add_state_tensors(header, context.model(), 1);
   }
   return header;
 }
 
-void check_part(const Site& site, const RecordReader& record, const Part& part,
+void check_part(const TransferContext& context, const RecordReader& record, const Part& part,
                 const std::string& key) {
   if (record.text("key") != key) fail<BadRecord>("it was stored under another key");
-  check_identity(record, site.identity);
-  record.expect(part_header(site, part, key).tensors);
+  check_identity(record, context.identity);
+  record.expect(part_header(context, part, key).tensors);
 }
 
 int64_t part_bytes(const Model& model, const Part& part) {

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "tiers/prefix_records.h"
-#include "tiers/store_set.h"
+#include "tiers/prefixes/prefix_records.h"
+#include "tiers/prefixes/store_set.h"
 
 namespace pagedkv {
 
@@ -23,33 +23,33 @@ class StoredParts {
   /// Errors: BadRecord, which counts against the store.
   using Unpack = std::function<void(const Part&, const RecordReader&)>;
 
-  StoredParts(const Site& site, StoreSet& stores, PrefixKeys keys)
-      : site_(site), stores_(stores), keys_(std::move(keys)), down_(stores.size()) {}
+  StoredParts(const TransferContext& context, StoreSet& stores, PrefixKeys keys)
+      : context_(context), stores_(stores), keys_(std::move(keys)), down_(stores.size()) {}
 
   /// Learns which stores have the parts that have not been asked for yet.
   void probe(std::vector<Part> parts);
 
   /// Whether a store claimed `part` when probed, and has not failed since. This asks no store.
-  [[nodiscard]] bool has(const Part& part) const { return holder(part).has_value(); }
+  [[nodiscard]] bool has(const Part& part) const { return first_store_with(part).has_value(); }
 
   /// The longest record that it `has` of `group` in the block from `start` on.
   [[nodiscard]] std::optional<Part> longest_in_block(size_t group, int64_t start) const;
 
-  /// Returns whether every part was unpacked. A store is struck out for each that it fails to give.
-  /// It goes on past a failure, so that one round finds all that must be stored again.
+  /// Returns whether every part was unpacked. A store that fails to give a part is not asked for it
+  /// again. The call goes on past a failure, so that one round finds all that must be stored again.
   bool fetch(std::span<const Part> parts, const Unpack& unpack);
 
  private:
   /// The first store that may still have `part`.
-  [[nodiscard]] std::optional<size_t> holder(const Part& part) const;
+  [[nodiscard]] std::optional<size_t> first_store_with(const Part& part) const;
   void fetch_batch(size_t store, std::span<const Part> parts, const Unpack& unpack,
                    std::set<Part>& unpacked);
 
-  const Site& site_;
+  const TransferContext& context_;
   StoreSet& stores_;
   const PrefixKeys keys_;
   std::vector<bool> down_;  // [store]: it failed outright, and is not waited for again.
-  std::map<Part, std::vector<size_t>> holders_;
+  std::map<Part, std::vector<size_t>> stores_with_;
   std::vector<Buffer> buffers_;
 };
 

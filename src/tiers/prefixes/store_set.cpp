@@ -1,4 +1,4 @@
-#include "tiers/store_set.h"
+#include "tiers/prefixes/store_set.h"
 
 #include <algorithm>
 #include <exception>
@@ -43,7 +43,7 @@ StoreSet::Statuses StoreSet::get(size_t store, std::span<const std::string> keys
 StoreSet::Statuses StoreSet::put(size_t store, std::span<const std::string> keys,
                                  std::span<const Store::Bytes> values) {
   Statuses statuses = guarded(keys.size(), [&] { return stores_[store]->put(keys, values); });
-  // Writes go to the stores in order, so only after the last is a key sound in all.
+  // Writes go to the stores in order, so a key is usable everywhere only after the last store.
   if (store + 1 < size()) return statuses;
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -52,7 +52,7 @@ StoreSet::Statuses StoreSet::put(size_t store, std::span<const std::string> keys
   return statuses;
 }
 
-StoreSet::Statuses StoreSet::holds_sound(size_t store, std::span<const std::string> keys) {
+StoreSet::Statuses StoreSet::contains_usable(size_t store, std::span<const std::string> keys) {
   Statuses statuses = contains(store, keys);
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < keys.size(); ++i) {

@@ -24,7 +24,7 @@ struct Part {
   enum class Kind : uint8_t {
     kBlock,   // The rows of one group, from the start of a block to `stop`.
     kStates,  // The snapshot at `stop`.
-    kMarker,  // Nothing. It says that the block from `stop` on is worth searching for snapshots.
+    kMarker,  // No data. It says that a snapshot was stored in the block from `stop` on.
   };
 
   Kind kind = Kind::kBlock;
@@ -49,17 +49,17 @@ class PrefixKeys {
 
  private:
   std::vector<Token> tokens_;
-  std::vector<Digest> chain_;  // [block]: all that comes before it.
+  std::vector<Digest> chain_;  // [block]: a digest of everything before that block.
 };
 
 /// The header of a part's record.
-Header part_header(const Site& site, const Part& part, const std::string& key);
+Header part_header(const TransferContext& context, const Part& part, const std::string& key);
 
 /// Errors: BadRecord unless `record` is that part.
-void check_part(const Site& site, const RecordReader& record, const Part& part,
+void check_part(const TransferContext& context, const RecordReader& record, const Part& part,
                 const std::string& key);
 
-/// About the size of a part's record, from above.
+/// An upper estimate of the size of a part's record.
 int64_t part_bytes(const Model& model, const Part& part);
 
 }  // namespace pagedkv

@@ -32,7 +32,7 @@ class StoreSet {
                std::span<const Store::Bytes> values);
 
   /// As `contains`, but a value that was found unusable is missing until it is put again.
-  Statuses holds_sound(size_t store, std::span<const std::string> keys);
+  Statuses contains_usable(size_t store, std::span<const std::string> keys);
   void note_unusable(const std::string& key);
 
   void count_errors(int64_t count) { errors_ += count; }
@@ -44,7 +44,7 @@ class StoreSet {
 
   const std::vector<std::shared_ptr<Store>> stores_;
   std::atomic<int64_t> errors_ = 0;
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards `unusable_`.
   std::unordered_set<std::string> unusable_;
 };
 

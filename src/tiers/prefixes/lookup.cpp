@@ -1,11 +1,11 @@
-#include "tiers/lookup.h"
+#include "tiers/prefixes/lookup.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "base/check.h"
-#include "tiers/stored_parts.h"
+#include "tiers/prefixes/stored_parts.h"
 
 namespace pagedkv {
 namespace {
@@ -13,56 +13,57 @@ namespace {
 using Kind = Part::Kind;
 
 /// Each round picks the longest prefix that the stores claim to have, and fetches it. A part that
-/// turns out to be gone or damaged is struck out for the next round.
+/// turns out to be gone or damaged is left out of the next round.
 class Lookup {
  public:
-  Lookup(const Site& site, StoreSet& stores, const std::string& scope,
+  Lookup(const TransferContext& context, StoreSet& stores, const std::string& scope,
          std::span<const Token> prompt, Range lengths)
-      : site_(site),
-        model_(site.model()),
+      : context_(context),
+        model_(context.model()),
         scope_(scope),
         // A record that reaches past the longest hit can still serve it.
         prompt_(prompt.first(std::min(std::ssize(prompt), round_up(lengths.stop, kBlockTokens)))),
-        stored_(site, stores, PrefixKeys(site.identity, scope, {prompt_.begin(), prompt_.end()})),
+        stored_(context, stores,
+                PrefixKeys(context.identity, scope, {prompt_.begin(), prompt_.end()})),
         have_(lengths.start),
         resident_(have_ - have_ % model_.page_size),
         longest_(lengths.stop) {}
 
-  std::optional<History> run() {
+  void run(std::optional<SequencePages>& hit) {
     shrink_to_memory();
-    if (longest_ <= have_) return std::nullopt;
+    if (longest_ <= have_) return;
     probe_blocks();
     for (int64_t length = choose(); length > have_; length = choose()) {
-      std::optional<ScopedArrival> arrival;
+      ReleaseUnderLock<PendingLoad> load(context_.mutex);
       const Outline outline = outline_for(length);
-      std::unique_lock lock(site_.mutex);
-      arrival.emplace(site_, outline, true);
-      const bool may_evict = arrival->may_evict(site_.books.pool());
+      std::unique_lock lock(context_.mutex);
+      load.emplace(context_.manager, outline, true);
+      const bool may_evict = load->may_evict();
       lock.unlock();
       if (may_evict && !verify(parts_up_to(length))) continue;
-      if (!site_.reserve(*arrival)) {
+      if (!context_.reserve(*load)) {
         longest_ = length - (model_.states.empty() ? (length - 1) % model_.page_size + 1 : 1);
         continue;
       }
-      const std::optional<std::vector<Part>> parts = parts_for(*arrival);
+      const std::optional<std::vector<Part>> parts = parts_for(*load);
       if (!parts) {
         longest_ = block_start(length - 1);
-      } else if (fill(*arrival, *parts)) {
+      } else if (fill(*load, *parts)) {
         lock.lock();
-        return arrival->finish();
+        hit.emplace(load->finish());
+        return;
       }
     }
-    return std::nullopt;
   }
 
  private:
   /// The first position that a hit of `length` takes from the stores.
   [[nodiscard]] int64_t first_fetched(size_t group, int64_t length) const {
-    return std::max(resident_, site_.books.index().first_needed(group, length));
+    return std::max(resident_, context_.manager.index().first_needed(group, length));
   }
 
   void shrink_to_memory() {
-    const std::scoped_lock lock(site_.mutex);
+    const std::scoped_lock lock(context_.mutex);
     const auto fits = [&](int64_t length) {
       std::vector<int64_t> counts;
       for (size_t group = 0; group < model_.groups.size(); ++group) {
@@ -70,7 +71,7 @@ class Lookup {
                          first_fetched(group, length) / model_.page_size);
       }
       if (!model_.states.empty()) counts.push_back(1);
-      return site_.books.spill().fits(counts);
+      return context_.manager.pool().fits(counts);
     };
     if (fits(longest_)) return;
     for (int64_t low = have_; low < longest_;) {
@@ -152,8 +153,9 @@ class Lookup {
     outline.tokens.assign(prompt_.begin(), prompt_.begin() + length);
     outline.length = length;
     for (size_t group = 0; group < model_.groups.size(); ++group) {
-      // A window's first block comes whole, so that it can be stored again when it has grown.
-      const int64_t first = site_.books.index().first_needed(group, length);
+      // The block in which a window starts is loaded whole, so that it can be stored again once
+      // the sequence has added tokens to it.
+      const int64_t first = context_.manager.index().first_needed(group, length);
       const int64_t earlier = std::max(block_start(first), resident_);
       outline.held.emplace_back(Range{first < resident_ ? first : earlier, length});
     }
@@ -161,34 +163,34 @@ class Lookup {
     return outline;
   }
 
-  /// The rows of a block's record that `arrival` holds.
-  [[nodiscard]] std::vector<Run> runs_for(const Arrival& arrival, size_t group,
-                                          int64_t start) const {
-    const GroupTable& table = arrival.history().tables[group];
+  /// The rows of a block's record that `load` holds.
+  [[nodiscard]] std::vector<RowSpan> row_spans_for(const PendingLoad& load, size_t group,
+                                                   int64_t start) const {
+    const GroupTable& table = load.sequence().tables[group];
     const Range held = table.held.ranges().front();
     const Range rows{std::max(start, held.start), std::min(start + kBlockTokens, held.stop)};
-    std::vector<Run> runs;
-    append_runs(runs, table, model_.page_size, rows, rows.start - start, &arrival);
-    return runs;
+    std::vector<RowSpan> row_spans;
+    append_row_spans(row_spans, table, model_.page_size, rows, rows.start - start, &load);
+    return row_spans;
   }
 
   /// The parts that fill the new pages, unless a page needs one that no store has.
-  [[nodiscard]] std::optional<std::vector<Part>> parts_for(const Arrival& arrival) const {
-    const History& history = arrival.history();
+  [[nodiscard]] std::optional<std::vector<Part>> parts_for(const PendingLoad& load) const {
+    const SequencePages& sequence = load.sequence();
     std::vector<Part> parts;
     for (size_t group = 0; group < model_.groups.size(); ++group) {
-      const int64_t first = history.tables[group].held.ranges().front().start;
-      for (int64_t start = block_start(first); start < history.length; start += kBlockTokens) {
-        if (std::ranges::all_of(runs_for(arrival, group, start), &Run::present)) continue;
+      const int64_t first = sequence.tables[group].held.ranges().front().start;
+      for (int64_t start = block_start(first); start < sequence.length; start += kBlockTokens) {
+        if (std::ranges::all_of(row_spans_for(load, group, start), &RowSpan::present)) continue;
         const std::optional<Part> part = stored_.longest_in_block(group, start);
-        if (!part || part->stop < std::min(start + kBlockTokens, history.length)) {
+        if (!part || part->stop < std::min(start + kBlockTokens, sequence.length)) {
           return std::nullopt;
         }
         parts.push_back(*part);
       }
     }
-    if (!history.snapshots.empty() && arrival.is_new(history.snapshots[0].page)) {
-      parts.push_back({Kind::kStates, history.length});
+    if (!sequence.snapshots.empty() && load.is_new(sequence.snapshots[0].page.get())) {
+      parts.push_back({Kind::kStates, sequence.length});
     }
     return parts;
   }
@@ -211,35 +213,35 @@ class Lookup {
     return stored_.fetch(parts, [](const Part&, const RecordReader& record) { record.verify(); });
   }
 
-  bool fill(const Arrival& arrival, std::span<const Part> parts) {
+  bool fill(const PendingLoad& load, std::span<const Part> parts) {
     return stored_.fetch(parts, [&](const Part& part, const RecordReader& record) {
       if (part.kind == Kind::kStates) {
-        read_snapshot(site_, record, 0, *arrival.history().snapshots[0].page, false);
+        read_snapshot(context_, record, 0, *load.sequence().snapshots[0].page, false);
         return;
       }
       const Range rows = part.rows();
-      const std::vector<Run> runs = runs_for(arrival, part.group, rows.start);
+      const std::vector<RowSpan> row_spans = row_spans_for(load, part.group, rows.start);
       for (const size_t layer : layers_of(model_, part.group)) {
-        read_rows(site_, record, layer, runs, {0, rows.stop - rows.start}, false);
+        read_rows(context_, record, layer, row_spans, {0, rows.stop - rows.start}, false);
       }
     });
   }
 
-  const Site& site_;
+  const TransferContext& context_;
   const Model& model_;
   const std::string& scope_;
   const std::span<const Token> prompt_;
   StoredParts stored_;
-  const int64_t have_;
+  const int64_t have_;      // The length of the hit that the caller has.
   const int64_t resident_;  // Where the caller's whole pages end.
   int64_t longest_;
 };
 
 }  // namespace
 
-std::optional<History> look_up(const Site& site, StoreSet& stores, const std::string& scope,
-                               std::span<const Token> prompt, Range lengths) {
-  return Lookup(site, stores, scope, prompt, lengths).run();
+void look_up(const TransferContext& context, StoreSet& stores, const std::string& scope,
+             std::span<const Token> prompt, int64_t longest, std::optional<SequencePages>& hit) {
+  Lookup(context, stores, scope, prompt, {hit->length, longest}).run(hit);
 }
 
 }  // namespace pagedkv
