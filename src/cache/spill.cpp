@@ -1,5 +1,4 @@
-// Keeps the spill file as large as the pool's spill region needs, with no I/O under the cache's
-// lock.
+// Resizes the spill file to fit the pool's spill region, with no I/O under the cache's lock.
 #include "cache/impl.h"
 
 namespace pagedkv::detail {

@@ -7,8 +7,7 @@
 namespace pagedkv {
 
 /// Keeps an object on one of the `PageManager`'s circular lists, through which the invariant
-/// checker finds every reference. A move hands the place on. Changing a list needs the cache's
-/// lock.
+/// checker finds every reference. Joining, moving and leaving need the cache's lock.
 class HolderLink {
  public:
   HolderLink() = default;

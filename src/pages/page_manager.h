@@ -1,5 +1,5 @@
 // The pool, the prefix index, and every change to a sequence outside a step. Callers check their
-// arguments first. Every call needs the cache's lock, except `model` and `snapshot_kind`.
+// arguments first. Every call needs the cache's lock, except the accessors.
 #pragma once
 
 #include <cstdint>

@@ -24,8 +24,8 @@ struct Outline {
 
 Outline outline_of(const SequencePages& sequence);
 
-/// No other sequence sees the new pages before `finish`. Every call needs the cache's lock, and so
-/// does the destructor, except `sequence` and `is_new`.
+/// No other sequence sees the new pages before `finish`. Every call but `sequence` and `is_new`
+/// needs the cache's lock, and so does the destructor.
 class PendingLoad {
  public:
   /// With `share`, it holds whichever pages the index already has for these tokens.

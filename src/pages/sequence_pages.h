@@ -1,5 +1,5 @@
-// The page tables of one sequence. The cache's mutex guards them, but they do not change while the
-// sequence is in an open step, so that step may read them without it.
+// The page tables of one sequence. The cache's mutex guards them. While the sequence is in an open
+// step its length, tables and visibility do not change, so that step reads them without the lock.
 #pragma once
 
 #include <algorithm>

@@ -49,8 +49,7 @@ struct PageNeeds {
     kFresh,     // It holds no page there, so it takes a new one.
     kInPlace,   // No other holder sees the slots that it writes.
     kCopy,      // Another holder sees them, so it copies the page.
-    kTakeOver,  // Only the index sees them, and memory has no room for a copy: the index loses
-                // them.
+    kTakeOver,  // Only the index sees them, and loses them, since memory has no room for a copy.
   };
 
   std::vector<Tail> tails;      // [sequence][group]

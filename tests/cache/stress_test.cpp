@@ -4,13 +4,13 @@
 #include <pagedkv/pagedkv.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <thread>
 #include <vector>
@@ -25,9 +25,9 @@ constexpr int kThreads = 8;
 constexpr int kOperations = 400;
 constexpr int64_t kDim = 8;
 constexpr int64_t kWindow = 12;
-// With this many query heads in the full layer, long prompts are worth sharing between threads, and
-// the many short steps stay cheap.
-constexpr std::array<int64_t, 2> kQueryHeads = {16, 1};
+// A third layer reads the first one's pages with this many query heads, which makes a long step
+// worth sharing between threads. Short steps skip it, since it is slow under ThreadSanitizer.
+constexpr int64_t kWideHeads = 48;
 
 /// The library's thread pool, with counts of its use. They are relaxed atomics, so that they hide
 /// no race from ThreadSanitizer.
@@ -86,13 +86,16 @@ void grow(Cache& cache, Text& text, const std::vector<Token>& more, bool commit 
   const auto fresh = rows(std::span(values).last(more.size() * kDim));
   const Append append{.sequence = &text.sequence, .tokens = more};
   Step step = cache.step({&append, 1});
-  for (const int64_t layer : {0, 1}) {
-    const int64_t heads = kQueryHeads[layer];
+  const bool is_long = more.size() >= 9 && all.size() >= 32;
+  for (int64_t layer = 0; layer < (is_long ? 3 : 2); ++layer) {
+    const int64_t heads = layer == 2 ? kWideHeads : 1;
     std::vector<float> zeros(more.size() * heads * kDim);
     std::vector<float> out(zeros.size());
+    std::optional<TensorView> written;
+    if (layer < 2) written = fresh;
     // A query of zeros gives the mean of the values that it sees.
-    step.attend(layer, rows(zeros, heads), fresh, fresh, rows(out, heads));
-    const int64_t seen = layer == 0 ? std::ssize(all) : std::min(kWindow, std::ssize(all));
+    step.attend(layer, rows(zeros, heads), written, written, rows(out, heads));
+    const int64_t seen = layer != 1 ? std::ssize(all) : std::min(kWindow, std::ssize(all));
     const double sum = std::accumulate(values.end() - seen * kDim, values.end(), 0.0);
     EXPECT_NEAR(out.back(), sum / static_cast<double>(seen * kDim), 1e-2);
   }
@@ -187,13 +190,14 @@ class Stress : public testing::TestWithParam<uint32_t> {
 };
 
 TEST_P(Stress, EveryByteIsAccountedFor) {
-  const Layer full{
-      .query_heads = kQueryHeads[0], .kv_heads = 1, .head_dim = kDim, .format = Format::kFloat32};
+  const Layer full{.query_heads = 1, .kv_heads = 1, .head_dim = kDim, .format = Format::kFloat32};
   Layer windowed = full;
-  windowed.query_heads = kQueryHeads[1];
   windowed.window = kWindow;
+  Layer wide = full;
+  wide.query_heads = kWideHeads;
+  wide.shares = 0;
   const auto pool = std::make_shared<CountedPool>();
-  Cache cache({.layers = {full, windowed},
+  Cache cache({.layers = {full, windowed, wide},
                .memory = 64 << 10,
                .page_size = 8,
                .rewind = 4,

@@ -185,7 +185,7 @@ TEST_F(Tiers, CountDamageAsAMissAndStoreThePromptAgain) {
       [](auto& entry, auto&) { entry.second.clear(); },
       [](auto& entry, auto&) { entry.second.pop_back(); },
       [](auto& entry, auto&) { entry.second.back() ^= std::byte{1}; },
-      [](auto& entry, auto& all) {  // A sound record under the wrong key.
+      [](auto& entry, auto& all) {  // An intact record under the wrong key.
         entry.second = (&entry == &*all.begin() ? *all.rbegin() : *all.begin()).second;
       }};
   serve(plain(), iota(200));

@@ -112,6 +112,7 @@ class Forward {
 class Harness {
  public:
   explicit Harness(CacheOptions options, Calls calls = {});
+  ~Harness() { invariants_.expect_after("the last close"); }
 
   [[nodiscard]] Cache& cache() { return cache_; }
   [[nodiscard]] const CacheOptions& options() const { return options_; }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <mutex>
 #include <stdexcept>
 #include <vector>
 
@@ -36,8 +37,8 @@ Invariants::Invariants(const Sequence& sequence) : cache_(detail::Access::impl(s
 
 std::string Invariants::broken() const {
   const std::shared_ptr<detail::CacheImpl> cache = cache_.lock();
-  if (cache == nullptr) return {};
-  const auto lock = cache->lock("check");
+  if (cache == nullptr || cache->inherited()) return {};
+  const std::scoped_lock lock(cache->mutex);
   try {
     std::vector<const Cursor*> cursors;
     if (cache->stores) cursors = WriteQueueChecker::check(cache->stores->queue());

@@ -15,7 +15,8 @@ class Invariants {
   explicit Invariants(Cache& cache) : Invariants(cache.sequence()) {}
   explicit Invariants(const Sequence& sequence);
 
-  /// Describes the first broken invariant. Empty if all hold, or if the cache is gone.
+  /// Describes the first broken invariant. Empty if all hold, and for a cache that is gone or was
+  /// inherited through a fork.
   [[nodiscard]] std::string broken() const;
   /// Fails the running test if one is broken.
   void expect_after(const char* operation) const;
