@@ -1,4 +1,4 @@
-#include "store/digest.h"
+#include "store/record/digest.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

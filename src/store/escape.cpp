@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "store/digest.h"
+#include "store/record/digest.h"
 
 namespace pagedkv {
 
