@@ -53,7 +53,7 @@ struct Span {
   int32_t token = kNoTree;  // For nodes of a tree: the token of the first key.
   bool sink = false;        // These keys outlast the slide.
 
-  auto operator<=>(const Span&) const = default;
+  auto operator<=>(const Span&) const = default;  // NOLINT(modernize-use-nullptr)
 
   [[nodiscard]] constexpr bool in_tree() const { return token != kNoTree; }
 

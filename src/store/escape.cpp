@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "store/record/digest.h"
+#include "store/digest.h"
 
 namespace pagedkv {
 

@@ -9,8 +9,8 @@
 
 #include "base/check.h"
 #include "base/dtype.h"
+#include "store/digest.h"
 #include "store/escape.h"
-#include "store/record/digest.h"
 
 namespace pagedkv {
 namespace {

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "records/fixtures.h"
-#include "store/record/digest.h"
+#include "store/digest.h"
 #include "store/record/record.h"
 
 namespace pagedkv::test {

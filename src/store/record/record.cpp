@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "store/digest.h"
 #include "store/escape.h"
-#include "store/record/digest.h"
 
 namespace pagedkv {
 namespace {

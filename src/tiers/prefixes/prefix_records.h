@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "pagedkv/sequence.h"
-#include "store/record/digest.h"
+#include "store/digest.h"
 #include "store/record/record.h"
 #include "tiers/transfer.h"
 

@@ -10,7 +10,7 @@
 
 #include "base/check.h"
 #include "platform/thread_pool.h"
-#include "store/record/digest.h"
+#include "store/digest.h"
 #include "tiers/identity.h"
 
 namespace pagedkv {
