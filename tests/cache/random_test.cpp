@@ -61,6 +61,14 @@ class Walk {
     bool hid_keys = false;
     std::set<int64_t> offered_states{};  ///< The lengths at which its states went to the index.
   };
+  /// A loaded page of `layer` that has nothing before `position`. After an eviction the index may
+  /// name it in place of a whole page for the same tokens, and hits that need the rest then fail.
+  struct PartialPage {
+    std::string scope;
+    Tokens tokens;
+    int64_t layer = 0;
+    int64_t position = 0;
+  };
   struct Open {
     Forward forward;
     std::vector<Live*> members;
@@ -141,10 +149,29 @@ class Walk {
   /// Few ids, so that histories often meet again by chance.
   Token any_id() { return random_.between(0, 2); }
 
+  void note_partial_pages(const Live& loaded) {
+    const ModelSequence& model = loaded.twin.model;
+    for (int64_t layer = 0; layer < std::ssize(harness_.options().layers); ++layer) {
+      for (int64_t at = 1; at < model.length(); ++at) {
+        if (at % harness_.options().page_size == 0) continue;
+        if (model.holds(layer, at) && !model.holds(layer, at - 1)) {
+          partial_pages_.push_back({loaded.scope, model.tokens(), layer, at});
+        }
+      }
+    }
+  }
+
   /// The longest hit of at most `longest` that the cache must give because `live` holds its pages.
   [[nodiscard]] int64_t hit_held_by(const Live& live, int64_t longest) const {
+    const ModelSequence& model = live.twin.model;
+    const Tokens tokens = model.tokens();
     const auto held = [&](int64_t length) {
-      return live.twin.model.holds_hit(length) &&
+      const auto in_the_way = [&](const PartialPage& page) {
+        const int64_t start = page.position - page.position % harness_.options().page_size;
+        return page.scope == live.scope && model.first_in_hit(page.layer, length) < page.position &&
+               start < length && start < common_length(tokens, page.tokens);
+      };
+      return model.holds_hit(length) && std::ranges::none_of(partial_pages_, in_the_way) &&
              (!has_states() || live.offered_states.contains(length));
     };
     int64_t length = live.hid_keys ? 0 : longest;
@@ -227,6 +254,7 @@ class Walk {
     try {
       Twin loaded{cache().load(scratch_ / "record"), twin.model, twin.scope_seed};
       check_after("load");
+      note_partial_pages(live);
       add({std::move(loaded), live.scope, live.planned, live.hid_keys, {twin.length()}});
       ++counters_["loaded"];
     } catch (const OutOfPages&) {
@@ -360,6 +388,7 @@ class Walk {
   Counters& counters_;
   std::list<Live> live_;
   std::list<Open> open_;
+  std::vector<PartialPage> partial_pages_;
   std::vector<std::pair<std::string, Tokens>> offered_;  ///< With their scopes, oldest first.
   size_t surely_cached_from_ = 0;                        ///< Unless something was evicted.
 };

@@ -154,10 +154,14 @@ int64_t ModelSequence::rewind_point(int64_t at) const {
   return at;
 }
 
+int64_t ModelSequence::first_in_hit(int64_t layer, int64_t length) const {
+  const int64_t window = options_->layers[layer].window.value_or(length);
+  return std::max<int64_t>(length - options_->rewind - window, 0);
+}
+
 bool ModelSequence::holds_hit(int64_t length) const {
   for (int64_t layer = 0; layer < std::ssize(held_); ++layer) {
-    const int64_t reach = options_->layers[layer].window.value_or(length) + options_->rewind;
-    for (int64_t key = std::max<int64_t>(length - reach, 0); key < length; ++key) {
+    for (int64_t key = first_in_hit(layer, length); key < length; ++key) {
       if (!holds(layer, key)) return false;
     }
   }

@@ -65,8 +65,9 @@ class ModelSequence {
   [[nodiscard]] bool sees(int64_t layer, int64_t query, int64_t key) const;
   [[nodiscard]] bool holds(int64_t layer, int64_t key) const { return held_[layer][key]; }
   [[nodiscard]] int64_t rewind_point(int64_t at) const;
-  /// Whether it holds all that a hit of `length` takes: the keys of every layer's window and of the
-  /// rewind before it, and the states.
+  /// The first key that a hit of `length` takes, for the layer's window and the rewind before it.
+  [[nodiscard]] int64_t first_in_hit(int64_t layer, int64_t length) const;
+  /// Whether it holds those keys in every layer, and the states at `length`.
   [[nodiscard]] bool holds_hit(int64_t length) const;
 
   /// Adds to `result` the attention of the last token of `path`, which continues this sequence.
