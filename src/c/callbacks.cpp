@@ -35,8 +35,8 @@ class Host {
 };
 
 /// The arrays of one call to the host's store.
-struct Request {
-  explicit Request(Keys strings)
+struct KeyBatch {
+  explicit KeyBatch(Keys strings)
       : count(std::ssize(strings)), statuses(strings.size(), PAGEDKV_KEY_FAILED) {
     for (const std::string& key : strings) keys.push_back(key.c_str());
   }
@@ -82,17 +82,17 @@ class HostStore final : public Store {
   explicit HostStore(const pagedkv_store_callbacks& callbacks) : host_(callbacks) {}
 
   std::vector<Status> contains(Keys keys) override {
-    Request request(keys);
-    host_->contains(host_->context, request.keys.data(), request.count, request.statuses.data());
-    return request.results();
+    KeyBatch batch(keys);
+    host_->contains(host_->context, batch.keys.data(), batch.count, batch.statuses.data());
+    return batch.results();
   }
 
   std::vector<Status> get(Keys keys, const Buffers& buffers) override {
-    Request request(keys);
+    KeyBatch batch(keys);
     Placement placement{buffers, std::vector<Placement::Key>(keys.size())};
-    host_->get(host_->context, request.keys.data(), request.count, Placement::place, &placement,
-               request.statuses.data());
-    std::vector<Status> results = request.results();
+    host_->get(host_->context, batch.keys.data(), batch.count, Placement::place, &placement,
+               batch.statuses.data());
+    std::vector<Status> results = batch.results();
     for (size_t i = 0; i < keys.size(); ++i) {
       const bool placed = placement.keys[i] == Placement::Key::kPlaced;
       if (results[i] == Status::kOk && !placed) results[i] = Status::kFailed;
@@ -101,16 +101,16 @@ class HostStore final : public Store {
   }
 
   std::vector<Status> put(Keys keys, std::span<const Bytes> values) override {
-    Request request(keys);
+    KeyBatch batch(keys);
     std::vector<const void*> starts;
     std::vector<int64_t> sizes;
     for (const Bytes value : values) {
       starts.push_back(value.data());
       sizes.push_back(std::ssize(value));
     }
-    host_->put(host_->context, request.keys.data(), starts.data(), sizes.data(), request.count,
-               request.statuses.data());
-    std::vector<Status> results = request.results();
+    host_->put(host_->context, batch.keys.data(), starts.data(), sizes.data(), batch.count,
+               batch.statuses.data());
+    std::vector<Status> results = batch.results();
     for (Status& result : results) {
       if (result == Status::kMissing) result = Status::kFailed;  // So that the loss is counted.
     }

@@ -78,11 +78,7 @@ std::vector<Span> pin_range(const std::shared_ptr<SequenceImpl>& impl, int64_t l
   std::vector<Span> spans;
   for (int64_t at = range.start; at < range.stop; at += spans.back().count) {
     entries.push_back({at / page_size, PageRef(table.find(at / page_size))});
-    spans.push_back(
-        {.page = entries.back().page->address(),
-         .position = at,
-         .first = static_cast<int32_t>(at % page_size),
-         .count = static_cast<int32_t>(std::min(range.stop - at, page_size - at % page_size))});
+    spans.push_back(table.first_span({at, range.stop}, page_size));
   }
   return spans;
 }

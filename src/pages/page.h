@@ -57,7 +57,7 @@ class IndexFields {
   bool duplicate_ = false;
 };
 
-/// Which slots of a page hold tokens. The step or load that writes the page sets this.
+/// Which slots of a page hold tokens. It starts empty, and the step or load that writes sets it.
 struct WrittenSlots {
   /// No holder sees a slot from here on. A sequence that ends exactly here may append in place,
   /// however many share the page. An open step claims the page by setting this to the page size.

@@ -119,6 +119,7 @@ std::vector<std::vector<PageRef>> Pool::take_from(Region& region, std::vector<in
       const bool may_use_idle_slab = region.slabs_needed(kind, counts[kind]) > 0 ||
                                      region.slabs_needed(counts) < region.idle_slabs();
       if (Page* page = region.allocate(kind, may_use_idle_slab)) {
+        page->slots = {};
         taken[kind].emplace_back(page);
         --counts[kind];
         continue;

@@ -10,6 +10,7 @@
 #include "pages/cursor.h"
 #include "pages/holder.h"
 #include "pages/page.h"
+#include "plan/plan.h"
 #include "plan/range_set.h"
 #include "plan/visibility.h"
 
@@ -40,6 +41,16 @@ struct GroupTable {
   [[nodiscard]] Page* find(int64_t index) const {
     const auto entry = from(index);
     return entry != entries.end() && entry->index == index ? entry->page.get() : nullptr;
+  }
+
+  /// The first of `positions`, and those after it that lie in the same page.
+  [[nodiscard]] Span first_span(Range positions, int64_t page_size) const {
+    const int64_t slot = positions.start % page_size;
+    const int64_t count = std::min(positions.stop - positions.start, page_size - slot);
+    return {.page = find(positions.start / page_size)->address(),
+            .position = positions.start,
+            .first = static_cast<int32_t>(slot),
+            .count = static_cast<int32_t>(count)};
   }
 
   /// The first range of `held` that reaches into page `index`, as slots of that page.

@@ -109,11 +109,7 @@ Transaction::Transaction(PageManager& manager, std::vector<PendingAppend> batch,
   }
   std::vector<size_t> next(needs.counts.size());
   std::vector<std::vector<PageRef>> taken = manager.pool().take(needs.counts);
-  const auto fresh = [&](size_t kind) {
-    PageRef page = std::move(taken[kind][next[kind]++]);
-    page->slots = {};
-    return page;
-  };
+  const auto fresh = [&](size_t kind) { return std::move(taken[kind][next[kind]++]); };
 
   auto tail = needs.tails.begin();
   for (PendingAppend& append : batch_) {

@@ -59,7 +59,7 @@ class RequestPlanner {
 
   void add_queries() {
     for (const int64_t position : request_.positions) {
-      const int64_t slid = std::max(visibility_.sinks, position - visibility_.recent + 1);
+      const int64_t slid = visibility_.first_recent(position, kEndless);
       const int64_t slid_out =
           slid - visibility_.sinks - (hidden_.below(slid) - hidden_.below(visibility_.sinks));
       const int64_t rank = position - hidden_.total();

@@ -78,15 +78,9 @@ std::span<const std::byte> export_state(const TransferContext& context, size_t i
 void append_row_spans(std::vector<RowSpan>& row_spans, const GroupTable& table, int64_t page_size,
                       Range positions, int64_t row, const PendingLoad* load) {
   for (int64_t at = positions.start; at < positions.stop; at += row_spans.back().span.count) {
-    const Page* page = table.find(at / page_size);
-    const int64_t slot = at % page_size;
-    row_spans.push_back(
-        {row + at - positions.start,
-         {.page = page->address(),
-          .position = at,
-          .first = static_cast<int32_t>(slot),
-          .count = static_cast<int32_t>(std::min(positions.stop - at, page_size - slot))},
-         load != nullptr && !load->is_new(page)});
+    row_spans.push_back({row + at - positions.start,
+                         table.first_span({at, positions.stop}, page_size),
+                         load != nullptr && !load->is_new(table.find(at / page_size))});
   }
 }
 

@@ -44,7 +44,7 @@ void PrefixStores::committed(std::span<const PendingAppend> batch,
     const int64_t before = sequence.length - accepted[i].count;
     const int64_t count = sequence.cursor.length() - before;
     if (count <= 0) continue;
-    // The next step replaces the states, so they are written now, as the index keeps them now.
+    // States cannot be written later, because the next step replaces them.
     const bool has_states = !context_.model().states.empty() && !per_token;
     const bool tail = count >= kMinPromptTokens || (count > 1 && has_states);
     // A single token is often the last of a prompt that the stores have just given.

@@ -61,7 +61,7 @@ void pack(const TransferContext& context, const Part& part, const std::string& k
 
 }  // namespace
 
-std::vector<Part> WriteQueue::parts_of(const Request& request) const {
+std::vector<Part> WriteQueue::parts_of(const WriteRequest& request) const {
   const Model& model = context_.model();
   const int64_t length = request.cursor.length();
   const int64_t end = request.tail ? length : block_start(length);
@@ -82,7 +82,8 @@ void WriteQueue::add(SequencePages& sequence, int64_t start, bool tail, Mode mod
   if (stopped_ || (!tail && block_start(sequence.cursor.length()) <= start)) return;
   const bool states =
       tail && !sequence.snapshots.empty() && sequence.cursor.length() == sequence.length;
-  Request request{++tickets_, mode, sequence.cursor.prefix(sequence.length), start, tail, states};
+  WriteRequest request{++tickets_, mode, sequence.cursor.prefix(sequence.length),
+                       start,      tail, states};
   const std::vector<Part> parts = parts_of(request);
   if (parts.empty()) return;
   try {
@@ -157,7 +158,7 @@ void WriteQueue::work() {
   requests_.clear();
 }
 
-void WriteQueue::list_parts(Lock& lock, Request& request) {
+void WriteQueue::list_parts(Lock& lock, WriteRequest& request) {
   std::string scope;
   std::vector<Token> tokens;
   std::list<KeyedPart> parts_left;
@@ -215,7 +216,7 @@ void WriteQueue::copy_out(Lock& lock, int64_t limit, bool repairs) {
   changed_.notify_all();
 }
 
-void WriteQueue::pack_part(Lock& lock, Request& request, KeyedPart item) {
+void WriteQueue::pack_part(Lock& lock, WriteRequest& request, KeyedPart item) {
   PageManager& manager = context_.manager;
   PinnedPages pinned = manager.new_pins();
   GroupTable& pages = pinned.table;

@@ -50,8 +50,8 @@ class WriteQueue {
   [[nodiscard]] bool idle() const { return requests_.empty(); }
 
   /// Call it before taking `bytes` of pages. If they do not `fit`, or may evict pages that are
-  /// still to be written, it copies those into records. It never waits for a store, and the queue
-  /// pins no page when it returns from copying.
+  /// still to be written, it copies those into records. It never waits for a store, and it
+  /// releases each page that it pins.
   void make_room(Lock& lock, double bytes, bool fit);
   /// Returns once the queue holds no page.
   void wait_for_copying(Lock& lock);
@@ -68,7 +68,7 @@ class WriteQueue {
     Part part;
     std::string key;
   };
-  struct Request {
+  struct WriteRequest {
     uint64_t ticket = 0;  // Numbers the requests, so that `flush` knows which ones to wait for.
     Mode mode = Mode::kReplace;
     Cursor cursor;
@@ -86,14 +86,14 @@ class WriteQueue {
     Buffer buffer{};
   };
 
-  [[nodiscard]] std::vector<Part> parts_of(const Request& request) const;
+  [[nodiscard]] std::vector<Part> parts_of(const WriteRequest& request) const;
   [[nodiscard]] bool on_own_thread() const {
     return thread_.get_id() == std::this_thread::get_id();
   }
   void work();
-  void list_parts(Lock& lock, Request& request);
+  void list_parts(Lock& lock, WriteRequest& request);
   void copy_out(Lock& lock, int64_t limit, bool repairs);
-  void pack_part(Lock& lock, Request& request, KeyedPart item);
+  void pack_part(Lock& lock, WriteRequest& request, KeyedPart item);
   void send(Lock& lock);
   void send_to(size_t store, const std::list<PackedRecord>& records);
   void note_outcome(size_t store, std::span<const Store::Status> statuses);
@@ -107,7 +107,7 @@ class WriteQueue {
   // The cache's mutex guards the rest.
   std::condition_variable changed_;
   std::thread thread_;
-  std::list<Request> requests_;
+  std::list<WriteRequest> requests_;
   std::list<PackedRecord> records_;
   std::optional<uint64_t> sending_;  // The oldest ticket among the records that are being sent.
   uint64_t tickets_ = 0;

@@ -14,8 +14,8 @@ namespace pagedkv::cpu {
 
 class Lookahead {
  public:
-  /// Walks the two halves of a region in turn: a core keeps an eighth more bytes in flight with two
-  /// streams than with one. Addresses are integers, since a loop runs a little past its region.
+  /// Walks the two halves of a range in turn: a core keeps an eighth more bytes in flight with two
+  /// streams than with one. Addresses are integers, since a loop runs a little past its range.
   struct Cursor {
     uintptr_t next;
     uintptr_t other;
@@ -37,11 +37,11 @@ class Lookahead {
   }
 
   void add(const std::byte* start, const std::byte* stop) {
-    const Region region{reinterpret_cast<uintptr_t>(start), reinterpret_cast<uintptr_t>(stop)};
-    if (count_ > 0 && regions_[count_ - 1].stop == region.start) {
-      regions_[count_ - 1].stop = region.stop;
+    const Addresses range{reinterpret_cast<uintptr_t>(start), reinterpret_cast<uintptr_t>(stop)};
+    if (count_ > 0 && ranges_[count_ - 1].stop == range.start) {
+      ranges_[count_ - 1].stop = range.stop;
     } else {
-      regions_[count_++] = region;
+      ranges_[count_++] = range;
     }
   }
 
@@ -50,14 +50,14 @@ class Lookahead {
     return static_cast<int64_t>(static_cast<uint64_t>(pace_ * bytes + kFullPace - 1) / kFullPace);
   }
 
-  /// The cursor for a loop that is about to prefetch `bytes`. Once no region is left, it points at
+  /// The cursor for a loop that is about to prefetch `bytes`. Once no range is left, it points at
   /// this object, which is cached already, so that the loop needs no test.
   Cursor& take(int64_t bytes) {
     if (left_ <= 0) {
-      const auto idle = reinterpret_cast<uintptr_t>(regions_.data());
-      const Region region = next_ < count_ ? regions_[next_++] : Region{idle, idle};
-      left_ = static_cast<int64_t>(region.stop - region.start);
-      cursor_ = {region.start, region.start + left_ / 2};
+      const auto idle = reinterpret_cast<uintptr_t>(ranges_.data());
+      const Addresses range = next_ < count_ ? ranges_[next_++] : Addresses{idle, idle};
+      left_ = static_cast<int64_t>(range.stop - range.start);
+      cursor_ = {range.start, range.start + left_ / 2};
     }
     left_ -= bytes;
     return cursor_;
@@ -72,14 +72,14 @@ class Lookahead {
   }
 
  private:
-  struct Region {
+  struct Addresses {
     uintptr_t start;
     uintptr_t stop;
   };
 
   Cursor cursor_{};
   int64_t left_ = 0;
-  std::array<Region, 4 * KeyBlock::kMaxPieces> regions_;
+  std::array<Addresses, 4 * KeyBlock::kMaxPieces> ranges_;
   int64_t count_ = 0;
   int64_t next_ = 0;
   int64_t pace_ = 0;

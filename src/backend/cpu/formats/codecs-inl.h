@@ -21,12 +21,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 
-/// Reached through `with_format`. No function touches a byte outside its row.
-///   encode(from, dim, row)          Stores a row's codes, and then its `Affine`. Overwrites
-///   `from`. decode(codes, affine, dim, to)  The reverse. Only an integer format reads `affine`.
-///   stage(codes, affine, dim, to)   The same for attention, which gets the values over `kUnit`.
-///   KeyTile<kVnni>, ValueTile<kVnni>  How the micro-kernel reads the format in place, likewise.
-///   order_query(row, dim)           Puts a query's channels in the order that `KeyTile` loads.
+/// Each format has one, reached through `with_format`. No function touches a byte outside its row.
+/// - `encode(from, dim, row)` stores a row's codes and then its `Affine`. It may overwrite `from`.
+/// - `decode(codes, affine, dim, to)` is the reverse. Only an integer format reads `affine`.
+/// - `stage` decodes for attention, and `KeyTile` and `ValueTile` let the micro-kernel read pages
+///   in place. To save a multiplication, these three give each element divided by `kUnit`.
+/// - `order_query(row, dim)` puts a query's channels in the order in which `KeyTile` loads them.
 template <Format kFormat>
 struct Codec;
 

@@ -59,8 +59,8 @@ Upload::Upload(UploadPool& pool, const UploadList& arrays, cudaStream_t stream,
       buffer_(pool.take(sent_, sent_ + scratch_bytes)) {
   if (sent_ == 0) return;
   const UploadPool::Buffer& buffer = buffer_.front();
-  for (const UploadList::Piece& piece : arrays.pieces_) {
-    std::ranges::copy(piece.bytes, buffer.host.get() + piece.offset);
+  for (const UploadList::Array& array : arrays.arrays_) {
+    std::ranges::copy(array.bytes, buffer.host.get() + array.offset);
   }
   check(cudaMemcpyAsync(buffer.device.get(), buffer.host.get(), sent_, cudaMemcpyHostToDevice,
                         stream),

@@ -25,7 +25,7 @@ class UploadList {
   auto add(const Items& items) {
     const std::span span(items);
     const int64_t offset = bytes_;
-    pieces_.push_back({offset, std::as_bytes(span)});
+    arrays_.push_back({offset, std::as_bytes(span)});
     bytes_ += (static_cast<int64_t>(span.size_bytes()) + kAlignment - 1) & -kAlignment;
     return UploadOffset<typename decltype(span)::value_type>{offset};
   }
@@ -34,11 +34,11 @@ class UploadList {
   friend class Upload;
   static constexpr int64_t kAlignment = 16;
 
-  struct Piece {
+  struct Array {
     int64_t offset;
     std::span<const std::byte> bytes;
   };
-  std::vector<Piece> pieces_;
+  std::vector<Array> arrays_;
   int64_t bytes_ = 0;
 };
 
