@@ -16,7 +16,7 @@ struct WriteQueueChecker {
   static std::vector<const Cursor*> check(const WriteQueue& queue) {
     std::vector<const Cursor*> cursors;
     int64_t waiting = 0;
-    for (const WriteQueue::Request& request : queue.requests_) {
+    for (const WriteQueue::WriteRequest& request : queue.requests_) {
       cursors.push_back(&request.cursor);
       waiting += request.bytes;
     }
