@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 import os
@@ -323,5 +324,9 @@ def test_progress_shows_on_a_terminal(save):
     command = [PROGRAM, "replay", save(lines(conversations(30))), "--capacity-blocks", "9"]
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
     os.close(terminal)
-    assert b"replaying request 1 (" in os.read(screen, 4096)
+    shown = b""
+    with contextlib.suppress(OSError):  # A terminal gives its output in parts, and then an error.
+        while part := os.read(screen, 4096):
+            shown += part
     os.close(screen)
+    assert b"replaying request 1 (" in shown
