@@ -170,8 +170,9 @@ SequencePages PrefixIndex::sequence_at(PrefixNode* node, int64_t length) {
        at = at->parent) {
     if (at->snapshot != nullptr) with_snapshot.push_back(at);
   }
-  for (auto at = with_snapshot.rbegin(); at != with_snapshot.rend(); ++at) {
-    sequence.snapshots.push_back({(*at)->stop(), PageRef((*at)->snapshot)});
+  std::ranges::reverse(with_snapshot);
+  for (const PrefixNode* at : with_snapshot) {
+    sequence.snapshots.push_back({at->stop(), PageRef(at->snapshot)});
   }
   return sequence;
 }
