@@ -1,5 +1,7 @@
 pagedkv_add_sources(arguments.cpp boundary.cpp cache.cpp callbacks.cpp info.cpp options.cpp
-                    sequence.cpp step.cpp store.cpp tensors.cpp)
+                    sequence.cpp step.cpp tensors.cpp)
+# This one names ValkeyStore. Joined with the others, it would make every C program need hiredis.
+target_sources(pagedkv_objects PRIVATE store.cpp)
 
 # The C header needs DLPack's. A copy goes along as pagedkv/dlpack.h, so that users need no more
 # flags and their own copy is never hidden.

@@ -8,15 +8,4 @@ pagedkv_add_sources(
   record/safetensors.cpp
 )
 
-if(PAGEDKV_VALKEY)
-  pagedkv_add_sources(
-    valkey/connection.cpp
-    valkey/node.cpp
-    valkey/router.cpp
-    valkey/store.cpp
-    valkey/url.cpp
-  )
-  target_link_libraries(pagedkv_objects PRIVATE pagedkv_hiredis)
-else()
-  pagedkv_add_sources(valkey/absent.cpp)
-endif()
+add_subdirectory(valkey)
