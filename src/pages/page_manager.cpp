@@ -22,10 +22,10 @@ Range page_range(int64_t index, int64_t page_size) {
   return {index * page_size, (index + 1) * page_size};
 }
 
-/// Whether the table's last page holds nothing any more.
+/// Whether the table's last page lies past all that it holds, as it may once `held` is cut.
 bool last_page_unused(const GroupTable& table, int64_t page_size) {
-  return !table.entries.empty() &&
-         !table.held.intersects(page_range(table.entries.back().index, page_size));
+  const int64_t end = table.held.empty() ? 0 : table.held.ranges().back().stop;
+  return !table.entries.empty() && table.entries.back().index * page_size >= end;
 }
 
 }  // namespace

@@ -9,6 +9,22 @@
 #include "plan/builder.h"
 
 namespace pagedkv {
+namespace {
+
+/// Adds the slot of each new token, page by page, which needs no division for each token.
+void add_slots(const PendingAppend& append, size_t group, int64_t page_size,
+               std::vector<Slot>& slots) {
+  int64_t index = append.sequence->length % page_size;
+  int64_t left = append.count;
+  for (const PageRef& page : append.pages[group]) {
+    for (; index < page_size && left > 0; ++index, --left) {
+      slots.push_back({page->address(), index});
+    }
+    index = 0;
+  }
+}
+
+}  // namespace
 
 WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch) {
   WritePlan plan;
@@ -25,9 +41,9 @@ WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch) 
       const int64_t parent = append.parents.empty() ? token - 1 : append.parents[token];
       plan.positions.push_back(parent < 0 ? append.sequence->length
                                           : plan.positions[first + parent] + 1);
-      for (size_t group = 0; group < model.groups.size(); ++group) {
-        plan.slots[group].push_back(append.slot(group, token, model.page_size));
-      }
+    }
+    for (size_t group = 0; group < model.groups.size(); ++group) {
+      add_slots(append, group, model.page_size, plan.slots[group]);
     }
   }
   return plan;
@@ -55,7 +71,8 @@ AttentionPlan plan_attention(const Model& model, size_t group, std::span<const P
 PageTable plan_page_table(const Model& model, const Transaction& transaction,
                           const WritePlan& writes) {
   const int64_t page_size = model.page_size;
-  const auto id = [&](int64_t address) { return address / model.groups[0].page_bytes; };
+  const int64_t page_bytes = model.groups[0].page_bytes;
+  const auto id = [page_bytes](int64_t address) { return address / page_bytes; };
   PageTable table;
   for (const PageCopy& copy : transaction.copies()) {
     table.copies.push_back({id(copy.from), id(copy.to)});
@@ -67,10 +84,15 @@ PageTable plan_page_table(const Model& model, const Transaction& transaction,
   for (const PendingAppend& append : transaction.batch()) {
     const int64_t first = Visibility::first_sink(append.sequence->length, model.groups[0].window);
     const int64_t last = append.sequence->length + append.count - 1;
-    for (int64_t index = first / page_size; index <= last / page_size; ++index) {
-      table.indices.push_back(
-          static_cast<int32_t>(id(append.page(0, index, page_size)->address())));
-    }
+    // The sequence's table has the pages before that of the first new token, with none missing.
+    const GroupTable& earlier = append.sequence->tables[0];
+    const std::span entries(earlier.from(first / page_size),
+                            earlier.from(append.sequence->length / page_size));
+    const size_t start = table.indices.size();
+    table.indices.resize(start + entries.size() + append.pages[0].size());
+    int32_t* next = &table.indices[start];
+    for (const auto& entry : entries) *next++ = static_cast<int32_t>(id(entry.page->address()));
+    for (const PageRef& page : append.pages[0]) *next++ = static_cast<int32_t>(id(page->address()));
     require(std::in_range<int32_t>(table.indices.size()),
             "page_table: the batch sees more pages than 32 bits can count; split it");
     table.indptr.push_back(static_cast<int32_t>(table.indices.size()));

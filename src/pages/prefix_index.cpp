@@ -22,6 +22,8 @@ PrefixNode* find_child(const PrefixNode& node, Token token) {
 }
 
 int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
+  // Most nodes match in full, and `equal` compares many tokens at a time.
+  if (a.size() <= b.size() && std::equal(a.begin(), a.end(), b.begin())) return std::ssize(a);
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
