@@ -107,8 +107,12 @@ Transaction::Transaction(PageManager& manager, std::vector<PendingAppend> batch,
     if (!model.states.empty()) append.snapshots.resize(per_token ? append.count : 1);
     reserve_entries(append);
   }
-  std::vector<size_t> next(needs.counts.size());
-  std::vector<std::vector<PageRef>> taken = manager.pool().take(needs.counts);
+  std::vector<size_t> next;
+  std::vector<std::vector<PageRef>> taken;
+  if (std::ranges::max(needs.counts) > 0) {  // Most decode steps need no new page.
+    next.resize(needs.counts.size());
+    taken = manager.pool().take(needs.counts);
+  }
   const auto fresh = [&](size_t kind) { return std::move(taken[kind][next[kind]++]); };
 
   auto tail = needs.tails.begin();
