@@ -88,11 +88,14 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
       constexpr bool kBurst = std::is_same_v<F, Reused>;
       for (int64_t i = 0; kBurst && i < wanted; i += kCacheLine) ahead.prefetch(kCacheLine);
       while (a != last_round) {
-        for (int i = 0; !kBurst && i < kPrefetches; ++i) ahead.prefetch(ahead_stride);
         for (int step = 0; step < kUnroll; ++step, ++a) {
           const std::byte* from = F::kStepsPerRow == 1 ? b + step * b_stride : b;
           multiply_row<F>(a, a_stride, from, next_panel, step, sums);
         }
+        // A prefetch can stall on memory, so it goes after the loads that it would hold up.
+        // The empty statement keeps GCC's scheduler from moving it back.
+        if constexpr (!kBurst) asm volatile("");
+        for (int i = 0; !kBurst && i < kPrefetches; ++i) ahead.prefetch(ahead_stride);
         b += kUnroll * b_stride;
       }
       cursor = ahead;
