@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -84,10 +85,13 @@ PageTable plan_page_table(const Model& model, const Transaction& transaction,
   for (const PendingAppend& append : transaction.batch()) {
     const int64_t first = Visibility::first_sink(append.sequence->length, model.groups[0].window);
     const int64_t last = append.sequence->length + append.count - 1;
-    // The sequence's table has the pages before that of the first new token, with none missing.
+    // The pages before that of the first new token are in the sequence's table.
     const GroupTable& earlier = append.sequence->tables[0];
-    const std::span entries(earlier.from(first / page_size),
-                            earlier.from(append.sequence->length / page_size));
+    const Range pages{first / page_size, append.sequence->length / page_size};
+    const std::span entries(earlier.from(pages.start), earlier.from(pages.stop));
+    if (std::ssize(entries) != pages.stop - pages.start) {
+      fail<std::logic_error>("page_table: a page in view is missing, which is a bug in pagedkv");
+    }
     const size_t start = table.indices.size();
     table.indices.resize(start + entries.size() + append.pages[0].size());
     int32_t* next = &table.indices[start];

@@ -14,7 +14,7 @@ void release_tail_first(std::vector<Entry>& entries) {
 /// between the two works either: a key stays in view from its own position on.
 int64_t before_lost_keys(const SequencePages& sequence, const GroupTable& table, int64_t window,
                          int64_t at) {
-  if (table.held.contains({0, at})) return at;
+  if (table.held.contains({0, at})) return at;  // The usual case needs none of the sets below.
   const Visibility& visibility = sequence.visibility;
   const RangeSet lost = RangeSet({0, at}).without(visibility.hidden).without(table.held);
   const RangeSet needed = lost.without(visibility.passed(at, window));

@@ -94,8 +94,10 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
         }
         // A prefetch can stall on memory, so it goes after the loads that it would hold up.
         // The empty statement keeps GCC's scheduler from moving it back.
-        if constexpr (!kBurst) asm volatile("");
-        for (int i = 0; !kBurst && i < kPrefetches; ++i) ahead.prefetch(ahead_stride);
+        if constexpr (!kBurst) {
+          asm volatile("");
+          for (int i = 0; i < kPrefetches; ++i) ahead.prefetch(ahead_stride);
+        }
         b += kUnroll * b_stride;
       }
       cursor = ahead;
