@@ -90,7 +90,8 @@ set(too_long Of/TightPool.Twenty*:Of/TightPool.*/1:Of/TightPool.*/2:Load.Survive
 pagedkv_add_cuda_test(cache $<TARGET_OBJECTS:cache_suite> $<TARGET_OBJECTS:record_suite>
   FILTER -${not_on_gpu} EMULATED_FILTER -${not_on_gpu}:${too_long}:Tiers.GiveOnlyRight*)
 
-pagedkv_add_cuda_test(backend records_test.cpp streams_test.cpp tensor_cores_test.cpp)
+pagedkv_add_cuda_test(backend capture_test.cpp records_test.cpp streams_test.cpp
+  tensor_cores_test.cpp)
 # The tests of views call `cuda::attend`, which a shared library does not export.
 target_sources(backend_emulated PRIVATE runtime_test.cpp views_test.cpp)
 target_include_directories(backend_emulated PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -101,6 +101,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) 
 
 cudaError_t cudaDeviceSynchronize() {
   return call([&](RuntimeState& state) {
+    // This would wait for a captured stream too, which no mode allows.
+    bool captured = false;
+    for (auto& [stream, capture] : state.captures) {
+      if (state.queue(stream)->device == current_device()) captured = capture.invalidated = true;
+    }
+    if (captured || state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     state.wait_for_device(current_device());
     return cudaSuccess;
   });

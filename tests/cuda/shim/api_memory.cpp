@@ -15,6 +15,7 @@ namespace {
 cudaError_t allocate(void** start, size_t bytes, bool pinned) {
   return call([&](RuntimeState& state) {
     *start = nullptr;
+    if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     if (bytes == 0) return cudaSuccess;
     *start = memory().allocate(bytes, current_device(), pinned);
     if (*start == nullptr) return cudaErrorMemoryAllocation;
@@ -26,6 +27,7 @@ cudaError_t allocate(void** start, size_t bytes, bool pinned) {
 
 cudaError_t give_back(void* start, bool pinned) {
   const auto destroy = [&](RuntimeState& state) {
+    if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     if (start == nullptr) return cudaSuccess;
     const Allocation* allocation = memory().find(start);
     if (allocation == nullptr) return cudaErrorInvalidValue;

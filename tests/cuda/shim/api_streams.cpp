@@ -43,6 +43,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call([&](RuntimeState& state) {
+    if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     state.wait_for(state.enqueue(stream));
     return cudaSuccess;
   });
@@ -62,15 +63,25 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
     if (queue == streams.legacy() && streams.blocks_on_capture()) {
       return cudaErrorStreamCaptureImplicit;
     }
-    *pCaptureStatus =
-        queue->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *pCaptureStatus = cudaStreamCaptureStatusNone;
+    if (queue->capturing) {
+      *pCaptureStatus = state.captures.at(stream).invalidated ? cudaStreamCaptureStatusInvalidated
+                                                              : cudaStreamCaptureStatusActive;
+    }
     return cudaSuccess;
   });
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+// CUDA refuses only a bad mode here, so `fail_call` passes this call over.
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode());
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   return call([&](RuntimeState& state) {
     state.queue(stream)->capturing = true;
+    state.captures[stream] = {.mode = mode};
     return cudaSuccess;
   });
 }
@@ -79,7 +90,9 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
   return call([&](RuntimeState& state) {
     state.queue(stream)->capturing = false;
     *pGraph = nullptr;
-    return cudaSuccess;
+    const auto ended = state.captures.extract(stream);
+    if (ended.empty()) return cudaErrorIllegalState;
+    return ended.mapped().invalidated ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
   });
 }
 
@@ -114,6 +127,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return call([&](RuntimeState& state) {
+    if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     Event& asked = state.event(event);
     if (!asked.mark.is_reached() && ++asked.queries == kQueriesUntilDone) asked.mark.reach();
     return asked.mark.is_reached() ? cudaSuccess : cudaErrorNotReady;
@@ -122,6 +136,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return call([&](RuntimeState& state) {
+    if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     state.wait_for(state.event(event).mark);
     return cudaSuccess;
   });

@@ -8,13 +8,13 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 
+}  // namespace
+
 RuntimeState& runtime_state() {
   static auto* const instance =
       new RuntimeState;  // Destructors of other statics may still call CUDA.
   return *instance;
 }
-
-}  // namespace
 
 const std::shared_ptr<Queue>& RuntimeState::queue(cudaStream_t stream) {
   if (stream == nullptr || stream == cudaStreamLegacy) return devices[current_device()].legacy();
@@ -45,6 +45,24 @@ void RuntimeState::wait_for(const StreamPosition& mark) {
 void RuntimeState::wait_for_device(int device) {
   ++counters.synchronisations;
   devices[device].finish();
+}
+
+bool RuntimeState::forbids_unsafe_call() {
+  if (capture_mode() == cudaStreamCaptureModeRelaxed) return false;
+  bool forbidden = false;
+  for (auto& [stream, capture] : captures) {
+    const bool forbids = capture.thread == std::this_thread::get_id()
+                             ? capture.mode != cudaStreamCaptureModeRelaxed
+                             : capture.mode == cudaStreamCaptureModeGlobal &&
+                                   capture_mode() == cudaStreamCaptureModeGlobal;
+    if (forbids) forbidden = capture.invalidated = true;
+  }
+  return forbidden;
+}
+
+cudaStreamCaptureMode& capture_mode() {
+  thread_local cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  return mode;
 }
 
 int& current_device() {
@@ -108,6 +126,10 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "device not ready";
     case cudaErrorStreamCaptureImplicit:
       return "the legacy stream would depend on a capture";
+    case cudaErrorStreamCaptureUnsupported:
+      return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated:
+      return "operation failed due to a previous error during capture";
     default:
       return "unknown error";
   }

@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "emulator.h"
@@ -23,6 +24,12 @@ struct Event {
   int queries = 0;
 };
 
+struct Capture {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  std::thread::id thread = std::this_thread::get_id();
+  bool invalidated = false;
+};
+
 struct RuntimeState {
   std::mutex mutex;
   Settings settings;
@@ -33,6 +40,7 @@ struct RuntimeState {
   uintptr_t handles = 0x100;  ///< None is given out twice, so a stale one is always noticed.
   std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
   std::map<cudaEvent_t, Event> events;
+  std::map<cudaStream_t, Capture> captures;
   std::map<std::pair<int, const void*>, int> shared_bytes_granted;  ///< By device and kernel.
 
   const std::shared_ptr<Queue>& queue(cudaStream_t stream);
@@ -41,9 +49,17 @@ struct RuntimeState {
                          StreamPosition after = {});
   void wait_for(const StreamPosition& mark);
   void wait_for_device(int device);
+
+  /// Whether a capture forbids this thread to allocate, free, query or wait. The attempt ruins each
+  /// capture that does. The rules are those of `cudaThreadExchangeStreamCaptureMode`.
+  bool forbids_unsafe_call();
 };
 
+RuntimeState& runtime_state();
+
+/// The calling thread's.
 int& current_device();
+cudaStreamCaptureMode& capture_mode();
 
 enum class Effect : uint8_t { kAny, kDestroys };
 

@@ -49,6 +49,7 @@ int attribute(cudaDeviceAttr which, int device) {
 DeviceScope::DeviceScope(int device) : device_(device) {
   check(cudaGetDevice(&before_), "name the current GPU");
   if (before_ != device_) check(cudaSetDevice(device_), "select the GPU");
+  clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_));
 }
 
 DeviceScope::DeviceScope(int device, std::string_view call, cudaStream_t stream)
@@ -60,9 +61,11 @@ DeviceScope::DeviceScope(int device, std::nothrow_t /*unchecked*/) noexcept
     : device_(device), before_(device) {
   clear_error(cudaGetDevice(&before_));
   if (before_ != device_) clear_error(cudaSetDevice(device_));
+  clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_));
 }
 
 DeviceScope::~DeviceScope() {
+  clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_));
   if (before_ != device_) clear_error(cudaSetDevice(before_));
 }
 

@@ -27,7 +27,12 @@ void check_stream(std::string_view call, cudaStream_t stream);
 
 int attribute(cudaDeviceAttr which, int device);
 
-/// Makes a GPU the thread's current one for a while.
+/// Makes a GPU the thread's current one for a while. Every call that allocates, frees, queries or
+/// waits belongs in one, on whichever thread and in destructors too.
+///
+/// It also puts the thread in relaxed capture mode. Otherwise such a call would fail, and ruin the
+/// graph, whenever the application is capturing some other stream. CUDA then no longer refuses them
+/// for the caller's own stream either, so check that it is not being captured.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -42,6 +47,7 @@ class DeviceScope {
  private:
   int device_;
   int before_ = 0;
+  cudaStreamCaptureMode other_mode_ = cudaStreamCaptureModeRelaxed;  // The one not in force.
 };
 
 template <auto kDestroy>
