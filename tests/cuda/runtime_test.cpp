@@ -1,4 +1,5 @@
 // What the back end asks of the CUDA runtime, which only the emulation can count or make fail.
+#include <future>
 #include <string>
 
 #include "cache/setups.h"
@@ -160,6 +161,46 @@ TEST_F(Runtime, TheSecondGpuIsUsedAndTheCurrentOneKept) {
   must(cudaGetDevice(&current));
   EXPECT_EQ(current, 0);
   EXPECT_EQ(y.read(), std::vector<float>(8, 3));
+}
+
+TEST_F(Runtime, NoThreadOpensAContextOnAGpuThatIsNotUsed) {
+  const Scratch scratch;
+  const auto store = std::make_shared<MemoryStore>();
+  CacheOptions options = one_layer({1, 1, 8, Format::kFloat32});
+  options.device = "cuda:1";
+  options.model_id = "model";
+  options.stores = {store};
+  const std::vector<Token> prompt = iota(200);
+  emulator::forget_context(0);
+  // Every thread begins on GPU 0, whichever its parent has selected.
+  const auto on_new_thread = [](const auto& work) { std::async(std::launch::async, work).get(); };
+  std::optional<Cache> cache;
+  on_new_thread([&] {
+    must(cudaSetDevice(1));
+    const DeviceArray<float> x(std::vector<float>(prompt.size() * 8, 3));
+    const auto kv = TensorView(x.data(), DType::kFloat32, {200, 1, 8}).on(Device::cuda(1));
+    Sequence sequence = cache.emplace(options).sequence();
+    Step step = cache->step(std::array{Append{&sequence, 200, prompt}});
+    step.write(0, kv, kv);
+    step.commit();
+    cache->flush();
+  });
+  EXPECT_GT(store->puts, 0);
+  EXPECT_FALSE(emulator::has_context(0)) << "after writing to the store";
+
+  emulator::forget_context(0);
+  on_new_thread([&] { cache.reset(); });
+  EXPECT_FALSE(emulator::has_context(0)) << "after a cache's destructor";
+
+  emulator::forget_context(0);
+  on_new_thread([&] {
+    Cache reader(options);
+    const Sequence sequence = reader.sequence(prompt);
+    EXPECT_GE(sequence.length(), 192);
+    sequence.save(scratch / "record");
+    ops::synchronize(Device::cuda(1));
+  });
+  EXPECT_FALSE(emulator::has_context(0)) << "after a thread that selected no GPU";
 }
 
 TEST_F(Runtime, SmallerGpusGetTilingsThatFit) {

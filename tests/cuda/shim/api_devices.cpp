@@ -1,9 +1,11 @@
 // The runtime's calls for devices and kernels. The limits are those of the CUDA programming guide's
 // table of compute capabilities.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <limits>
+#include <string_view>
 
 #include "allocations.h"
 #include "fault.h"
@@ -67,20 +69,46 @@ int describe(const Chip& chip, cudaDeviceAttr attribute) {
 
 bool exists(int device) { return device >= 0 && device < kDevices; }
 
+CUresult primary_context_state(CUdevice device, unsigned* flags, int* active) {
+  if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *flags = 0;
+  *active = has_context(device) ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
+// A process asks once, so `fail_call` passes this call over.
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr,
+                                             unsigned /*cudaVersion*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*driverStatus*/) {
+#else
+cudaError_t cudaGetDriverEntryPoint(const char* symbol, void** funcPtr,
+                                    unsigned long long /*flags*/,
+                                    cudaDriverEntryPointQueryResult* /*driverStatus*/) {
+#endif
+  if (std::string_view(symbol) != "cuDevicePrimaryCtxGetState") {
+    fault("that function of the driver is not emulated");
+  }
+  *funcPtr = reinterpret_cast<void*>(&primary_context_state);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
-  return call([&](RuntimeState&) {
+  const auto answer = [&](RuntimeState&) {
     *count = kDevices;
     return cudaSuccess;
-  });
+  };
+  return call(answer, Effect::kDescribes);
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  return call([&](RuntimeState&) {
+  const auto answer = [&](RuntimeState&) {
     *device = current_device();
     return cudaSuccess;
-  });
+  };
+  return call(answer, Effect::kDescribes);
 }
 
 cudaError_t cudaSetDevice(int device) {
@@ -92,11 +120,12 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  return call([&](RuntimeState& state) {
+  const auto answer = [&](RuntimeState& state) {
     if (!exists(device)) return cudaErrorInvalidDevice;
     *value = describe(chip_of(state), attr);
     return cudaSuccess;
-  });
+  };
+  return call(answer, Effect::kDescribes);
 }
 
 cudaError_t cudaDeviceSynchronize() {

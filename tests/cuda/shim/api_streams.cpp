@@ -72,8 +72,11 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   });
 }
 
-// CUDA refuses only a bad mode here, so `fail_call` passes this call over.
+// CUDA refuses only a bad mode here, so `fail_call` passes this call over. It does open a context.
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  RuntimeState& state = runtime_state();
+  const std::scoped_lock lock(state.mutex);
+  state.has_context[current_device()] = true;
   std::swap(*mode, capture_mode());
   return cudaSuccess;
 }

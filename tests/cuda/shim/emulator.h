@@ -35,6 +35,13 @@ struct Counters {
 
 Counters counters();
 
+/// Whether `device` has a context, which takes hundreds of MiB of a real GPU. Selecting a device
+/// opens one, and so does any call that does more than describe the GPUs while it is current.
+bool has_context(int device);
+
+/// As if the process had never used `device`.
+void forget_context(int device);
+
 /// The mma instructions that have run.
 int64_t tensor_products();
 

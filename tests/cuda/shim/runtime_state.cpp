@@ -78,6 +78,7 @@ cudaError_t call(const std::function<cudaError_t(RuntimeState&)>& body, Effect e
   cudaError_t status = cudaSuccess;
   if (!fails || effect == Effect::kDestroys) status = body(state);
   if (fails) status = cudaErrorUnknown;
+  if (effect != Effect::kDescribes) state.has_context[current_device()] = true;
   memory().close();
   if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
   return status;
@@ -95,6 +96,16 @@ void configure(const Settings& settings) {
 Counters counters() {
   const std::scoped_lock lock(runtime_state().mutex);
   return runtime_state().counters;
+}
+
+bool has_context(int device) {
+  const std::scoped_lock lock(runtime_state().mutex);
+  return runtime_state().has_context.at(device);
+}
+
+void forget_context(int device) {
+  const std::scoped_lock lock(runtime_state().mutex);
+  runtime_state().has_context.at(device) = false;
 }
 
 bool fail_call(int64_t n) {

@@ -36,6 +36,7 @@ struct RuntimeState {
   Counters counters;
   int64_t calls_until_failure = 0;
   std::array<Streams, kDevices> devices{Streams(0), Streams(1)};
+  std::array<bool, kDevices> has_context{};
 
   uintptr_t handles = 0x100;  ///< None is given out twice, so a stale one is always noticed.
   std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
@@ -61,7 +62,11 @@ RuntimeState& runtime_state();
 int& current_device();
 cudaStreamCaptureMode& capture_mode();
 
-enum class Effect : uint8_t { kAny, kDestroys };
+enum class Effect : uint8_t {
+  kAny,
+  kDestroys,
+  kDescribes,  ///< It needs no context.
+};
 
 /// One call of the runtime: takes the lock, counts, fails on request and keeps the last error.
 cudaError_t call(const std::function<cudaError_t(RuntimeState&)>& body,

@@ -1,8 +1,34 @@
 #include "backend/cuda/runtime/api.h"
 
+#include <cuda.h>
+
 #include "base/check.h"
 
 namespace pagedkv::cuda {
+namespace {
+
+/// The runtime looks it up, so the library need not link the driver. Null if that fails.
+void* driver_function(const char* name) noexcept {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  constexpr unsigned kAsInCuda12 = 12000;
+  clear_error(cudaGetDriverEntryPointByVersion(name, &function, kAsInCuda12, cudaEnableDefault));
+#else
+  clear_error(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+  return function;
+}
+
+/// The runtime cannot tell without opening one. In doubt, the answer is yes.
+bool has_context(int device) noexcept {
+  static const auto get_state = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
+      driver_function("cuDevicePrimaryCtxGetState"));
+  unsigned flags = 0;
+  int active = 0;
+  return get_state == nullptr || get_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
+}
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view what) {
   if (status == cudaSuccess) return;
@@ -49,6 +75,7 @@ int attribute(cudaDeviceAttr which, int device) {
 DeviceScope::DeviceScope(int device) : device_(device) {
   check(cudaGetDevice(&before_), "name the current GPU");
   if (before_ != device_) check(cudaSetDevice(device_), "select the GPU");
+  // This opens a context on the current GPU, so it comes second here and first in the destructor.
   clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_));
 }
 
@@ -66,7 +93,7 @@ DeviceScope::DeviceScope(int device, std::nothrow_t /*unchecked*/) noexcept
 
 DeviceScope::~DeviceScope() {
   clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_));
-  if (before_ != device_) clear_error(cudaSetDevice(before_));
+  if (before_ != device_ && has_context(before_)) clear_error(cudaSetDevice(before_));
 }
 
 DeviceMemory allocate_device(int64_t bytes) {

@@ -30,6 +30,9 @@ int attribute(cudaDeviceAttr which, int device);
 /// Makes a GPU the thread's current one for a while. Every call that allocates, frees, queries or
 /// waits belongs in one, on whichever thread and in destructors too.
 ///
+/// The earlier GPU is restored only if the process has a context there. Every new thread begins on
+/// GPU 0, and selecting that again would open one, which takes hundreds of MiB.
+///
 /// It also puts the thread in relaxed capture mode. Otherwise such a call would fail, and ruin the
 /// graph, whenever the application is capturing some other stream. CUDA then no longer refuses them
 /// for the caller's own stream either, so check that it is not being captured.
