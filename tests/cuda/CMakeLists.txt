@@ -2,13 +2,19 @@ pagedkv_add_test(no_gpu_test no_gpu_test.cpp)
 
 find_program(PAGEDKV_NVCC nvcc HINTS ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
 cmake_path(GET PAGEDKV_NVCC PARENT_PATH nvcc_folder)
-find_path(PAGEDKV_CUDA_INCLUDE_DIR cuda_fp8.h
+function(pagedkv_require_cuda_12 result folder)
+  file(STRINGS ${folder}/cuda_runtime_api.h version REGEX "^#define +CUDART_VERSION +[0-9]+")
+  if(NOT version MATCHES "([0-9]+)" OR CMAKE_MATCH_1 LESS 12000)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_path(PAGEDKV_CUDA_INCLUDE_DIR cuda_fp8.h VALIDATOR pagedkv_require_cuda_12
   HINTS ${CUDAToolkit_INCLUDE_DIRS} ${nvcc_folder}/.. ENV CUDA_PATH
   PATH_SUFFIXES include targets/x86_64-linux/include
   DOC "The CUDA toolkit's headers, for the emulated tests")
 if(NOT PAGEDKV_CUDA_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux"
    OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set(reason "The emulated CUDA tests need the CUDA toolkit's headers and Linux on x86-64")
+  set(reason "The emulated CUDA tests need the headers of CUDA 12 or later and Linux on x86-64")
   message(STATUS "${reason}: skipped")
   add_test(NAME cuda_emulated COMMAND ${CMAKE_COMMAND} -E echo "${reason}")
   set_tests_properties(cuda_emulated PROPERTIES LABELS cuda-emulated SKIP_REGULAR_EXPRESSION need)
