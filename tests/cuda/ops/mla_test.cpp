@@ -160,7 +160,7 @@ TEST_F(Pools, BadLengthsWriteNothing) {
     make(c, true);
     check_fault(append_, "append_paged_kv_cache_for_mla: " + message);
   };
-  fault({.cached = {1, 5, 5, 29}}, "cu_ctx_cached_kv_lens[0] is 1");
+  fault({.cached = {1, 5, 5, 29}, .longest = 36}, "cu_ctx_cached_kv_lens[0] is 1");
   fault({.all = {0, 40, 39, 66}}, "cu_seq_lens[2] is 39, after 40");
   fault({.all = {0, 40, 40, 63}}, "cu_seq_lens gives request 2 a length of 23, but it has 24");
   fault({.longest = 34}, "max_input_uncached_seq_len is 34, but request 0 has 35");

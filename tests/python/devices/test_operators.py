@@ -50,7 +50,9 @@ def test_every_operator_runs_through_torchs_dispatcher():
 
 def test_a_bad_index_on_the_gpu_is_skipped_and_reported_once():
     source, target = torch.ones(3, 4, device=GPU), torch.zeros(3, 4, device=GPU)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.default_stream(0))  # That one fills the tensors.
+    with torch.cuda.stream(stream):
         ops.swap_blocks(source, target, torch.tensor([[0, 1], [7, 2]], device=GPU))
         with pytest.raises(pagedkv.InvalidArgument, match=r"swap_blocks: block_mapping\[1\]"):
             ops.synchronize("cuda")
