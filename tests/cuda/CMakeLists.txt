@@ -98,8 +98,8 @@ pagedkv_add_cuda_test(cache $<TARGET_OBJECTS:cache_suite> $<TARGET_OBJECTS:recor
 
 pagedkv_add_cuda_test(backend capture_test.cpp records_test.cpp streams_test.cpp
   tensor_cores_test.cpp)
-# The tests of views call `cuda::attend`, which a shared library does not export.
-target_sources(backend_emulated PRIVATE runtime_test.cpp views_test.cpp)
+# The tests of schedules and views call what a shared library does not export.
+target_sources(backend_emulated PRIVATE runtime_test.cpp schedule_test.cpp views_test.cpp)
 target_include_directories(backend_emulated PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 add_subdirectory(ops)

@@ -80,6 +80,23 @@ TEST(Instructions, TensorCoresGiveThePlainProduct) {
   }
 }
 
+/// Takes 1 and -1 further from zero, by three quarters of float32's spacing there.
+__global__ void add_a_little(float* out) {
+  const uint32_t one = threadIdx.x % 4 == 0 ? 0x3F80 : 0;  // In bfloat16, as is 3 x 2^-25.
+  const uint32_t a[4] = {one, one | 0x8000, 0, 0};
+  float sums[4] = {1, 1, -1, -1};
+  ptx::multiply_add<__nv_bfloat16>(sums, a, 0x33C0, 0);
+  if (threadIdx.x > 0) return;
+  out[0] = sums[0];
+  out[1] = sums[2];
+}
+
+TEST(Instructions, TensorCoresTruncateTheirSums) {
+  const DeviceArray<float> out(2);
+  cuda::launch(add_a_little, {1, 32, 0}, nullptr, out.data());
+  EXPECT_EQ(out.read(), (std::vector{1.0F, -1.0F}));
+}
+
 __global__ void sum_block(int* out) {
   int* partial = reinterpret_cast<int*>(ptx::shared_memory());
   int sum = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);

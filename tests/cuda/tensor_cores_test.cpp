@@ -1,4 +1,4 @@
-// Every variant of the tensor-core kernel.
+// Every variant of the tensor-core kernels.
 #include <cmath>
 #include <tuple>
 
@@ -19,11 +19,11 @@ Layer layer_of(Format format, int64_t dim) {
 }
 
 /// Narrow and wide blocks, each over several tiles, and a tree.
-void decode_and_prefill(const Layer& layer, const Calls& calls = {}) {
+void decode_and_prefill(const Layer& layer, const Calls& calls = {}, int64_t page_size = 16) {
   const ExpectTensorCores used;
-  Harness harness(one_layer(layer), calls);
-  Twin first = harness.filled(131);
-  Twin second = first.fork(77);
+  Harness harness(one_layer(layer, page_size), calls);
+  Twin first = harness.filled(291);
+  Twin second = first.fork(269);
   harness.run({{&first, 1}, {&second, 19}});
   harness.run({{&second, 4, {}, {-1, 0, 0, 2}, Indexes{0, 2, 3}}});
 }
@@ -39,16 +39,92 @@ INSTANTIATE_TEST_SUITE_P(Variants, TensorCores,
 
 TEST(TensorCore, WidensEveryCode) {
   for (const Format format : {Format::kFloat8E4M3, Format::kFloat8E5M2, Format::kInt4}) {
-    SCOPED_TRACE(static_cast<int>(format));
-    Layer layer = layer_of(format, 96);
-    if (has_float8_codes(format)) layer.key_scale = layer.value_scale = 0.37F;
-    decode_and_prefill(layer);
+    for (const int64_t dim : {64, 96, 576}) {
+      SCOPED_TRACE(testing::Message() << static_cast<int>(format) << ", " << dim);
+      Layer layer = layer_of(format, dim);
+      if (has_float8_codes(format)) layer.key_scale = layer.value_scale = 0.37F;
+      decode_and_prefill(layer);
+    }
   }
-  Layer layer = layer_of(Format::kFloat16, 32);
-  layer.value_format = Format::kInt4;
-  layer.value_dim = 160;
-  decode_and_prefill(layer);
 }
+
+TEST(TensorCore, TakesKeysAndValuesOfDifferentFormatsAndSizes) {
+  decode_and_prefill({4, 2, 32, Format::kFloat16, 160, Format::kInt4});
+  decode_and_prefill({4, 2, 128, Format::kInt4, 40, Format::kFloat16});
+  decode_and_prefill({4, 2, 192, Format::kBFloat16, 128});
+}
+
+TEST(TensorCore, FindsKeysInMorePagesThanAWarpHasLanes) {
+  decode_and_prefill(layer_of(Format::kFloat16, 64), {}, 1);
+  decode_and_prefill(layer_of(Format::kInt8, 64), {}, 6);
+}
+
+// On an H100, only small latent layers take the kernel that other GPUs use for small heads.
+TEST(TensorCore, TakesSmallLatentLayers) {
+  for (const Format format : {Format::kFloat16, Format::kInt4}) {
+    for (const int64_t dim : {64, 128}) {
+      decode_and_prefill({.query_heads = 12,
+                          .kv_heads = 1,
+                          .head_dim = dim,
+                          .format = format,
+                          .value_dim = dim - 32,
+                          .latent = true});
+    }
+  }
+}
+
+#ifdef PAGEDKV_EMULATED
+class WithoutWarpgroups : public testing::Test {
+  void SetUp() override { emulator::configure({.gpu = emulator::Gpu::kA100, .processors = 1}); }
+  void TearDown() override { emulator::configure({}); }
+};
+
+TEST_F(WithoutWarpgroups, SmallHeadsDecodeAndPrefill) {
+  for (const Format format : {Format::kBFloat16, Format::kInt8}) {
+    for (const int64_t dim : {64, 128}) decode_and_prefill(layer_of(format, dim));
+  }
+}
+
+// One multiprocessor leaves the keys in one run, so each sum is truncated 2,048 times.
+TEST_F(WithoutWarpgroups, Int4ValuesDoNotDriftOverALongRun) {
+  constexpr int64_t kKeys = 32768;
+  constexpr int64_t kHeads = 17;  // One more than a narrow block has rows.
+  constexpr int64_t kDim = 32;
+  Cache cache(on_test_device(one_layer({kHeads, 1, kDim, Format::kFloat16, kDim, Format::kInt4})));
+  Sequence sequence = cache.sequence();
+  Random random(3);
+  Tensor k({kKeys, 1, kDim}, random.values(kKeys * kDim));
+  Tensor v({kKeys, 1, kDim}, random.values(kKeys * kDim));
+  Step fill = cache.step(std::array{Append{&sequence, kKeys}});
+  fill.write(0, k.view(), v.view());
+  fill.commit();
+  sequence.read(0, {0, kKeys}, k.view(), v.view());
+
+  // A score is the first channel of its key, so the new key gets no weight.
+  Values query(kHeads * kDim);
+  for (int64_t head = 0; head < kHeads; ++head) query[head * kDim] = 0x1p-7;
+  Values last(kDim);
+  last[0] = -60000;
+  Tensor q({1, kHeads, kDim}, query, DType::kFloat16);
+  Tensor key({1, 1, kDim}, last);
+  const ExpectTensorCores used;
+  Step step = cache.step(std::array{Append{&sequence, 1}});
+  step.attend(0, q.view(), key.view(), key.view(), q.view(), {.scale = 128.0F});
+
+  const Values keys = k.values();
+  const Values values = v.values();
+  Values expected(kDim);
+  double total = 0;
+  for (int64_t i = 0; i < kKeys; ++i) {
+    const double weight = std::exp(keys[i * kDim]);
+    total += weight;
+    for (int64_t j = 0; j < kDim; ++j) expected[j] += weight * values[i * kDim + j];
+  }
+  for (double& x : expected) x /= total;
+  // The means deviate by 0.004, and this is 1% of that.
+  EXPECT_TRUE(agree(std::span<const double>(q.values()).first(kDim), expected, {4e-5}));
+}
+#endif
 
 TEST(TensorCore, TurnsQueriesOfAnyLayout) {
   Layer layer = layer_of(Format::kFloat16, 40);

@@ -5,8 +5,10 @@
 // - `decode(codes, i, affine)`, which gives element `i` of a stored row. In a format without an
 //   `Affine`, `affine.scale` is the plane's scale;
 // - `kOperands`, what the tensor cores multiply for this format, if they can take it at all;
-// - `widen(codes, chunk)`, which gives eight elements of a tile exactly as float16, before scale
-//   and zero point. It is needed if `kOperands` is `kCodes` or `kFloat16`.
+// - `kPerHalf`, `kCentre` and `widen(word, i)`, if `kOperands` is `kCodes` or `kFloat16`. Each half
+//   of a word holds `kPerHalf` codes. `widen` gives code `i` of both halves, less `kCentre`,
+//   exactly as a pair of float16. Tensor cores truncate their sums, so codes that all have one sign
+//   would make a long sum drift.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -50,10 +52,10 @@ struct Codec<Format::kFloat32> : FloatCodec<DType::kFloat32, float> {
 template <>
 struct Codec<Format::kFloat16> : FloatCodec<DType::kFloat16, __half> {
   static constexpr std::optional<Operands> kOperands = Operands::kFloat16;
+  static constexpr int kPerHalf = 1;
+  static constexpr int kCentre = 0;
 
-  __device__ __forceinline__ static uint4 widen(const std::byte* codes, int chunk) {
-    return reinterpret_cast<const uint4*>(codes)[chunk];
-  }
+  __device__ __forceinline__ static uint32_t widen(uint32_t word, int /*i*/) { return word; }
 };
 
 template <>
@@ -61,14 +63,12 @@ struct Codec<Format::kBFloat16> : FloatCodec<DType::kBFloat16, __nv_bfloat16> {
   static constexpr std::optional<Operands> kOperands = Operands::kBFloat16;
 };
 
-/// Eight bytes as float16. `pair(word, upper)` converts the lower or upper two bytes of a word.
-template <class Pair>
-__device__ __forceinline__ uint4 widen_bytes(uint2 bytes, const Pair& pair) {
-  return {pair(bytes.x, false), pair(bytes.x, true), pair(bytes.y, false), pair(bytes.y, true)};
-}
-
 template <__nv_fp8_interpretation_t kType>
 struct Float8Codec {
+  static constexpr std::optional<Operands> kOperands = Operands::kCodes;
+  static constexpr int kPerHalf = 2;
+  static constexpr int kCentre = 0;
+
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* /*affine*/) {
 #pragma unroll 1
@@ -85,25 +85,17 @@ struct Float8Codec {
 
 template <>
 struct Codec<Format::kFloat8E4M3> : Float8Codec<__NV_E4M3> {
-  static constexpr std::optional<Operands> kOperands = Operands::kCodes;
-
-  __device__ __forceinline__ static uint4 widen(const std::byte* codes, int chunk) {
-    return widen_bytes(reinterpret_cast<const uint2*>(codes)[chunk], [](uint32_t word, bool upper) {
-      const auto pair = static_cast<uint16_t>(upper ? word >> 16 : word);
-      return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-    });
+  __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
+    const auto pair = static_cast<uint16_t>(__byte_perm(word, 0, 0x3120) >> 16 * i);
+    return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
   }
 };
 
 template <>
 struct Codec<Format::kFloat8E5M2> : Float8Codec<__NV_E5M2> {
-  static constexpr std::optional<Operands> kOperands = Operands::kCodes;
-
   /// An E5M2 code is the upper byte of the float16 with its value.
-  __device__ __forceinline__ static uint4 widen(const std::byte* codes, int chunk) {
-    return widen_bytes(reinterpret_cast<const uint2*>(codes)[chunk], [](uint32_t word, bool upper) {
-      return __byte_perm(word, 0, upper ? 0x3424 : 0x1404);
-    });
+  __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
+    return __byte_perm(word, 0, i == 0 ? 0x2404 : 0x3414);
   }
 };
 
@@ -143,21 +135,26 @@ class Quantiser {
   float scale_;
 };
 
-/// Eight signed or unsigned bytes as float16. A byte with 0x64 above it is the float16 for 1024
-/// plus that byte, so one subtraction converts two of them.
-template <bool kSigned>
-__device__ __forceinline__ uint4 widen_integers(uint2 bytes) {
-  return widen_bytes(bytes, [](uint32_t word, bool upper) {
-    constexpr uint32_t kSigns = kSigned ? 0x80808080 : 0;
-    constexpr uint32_t kZeros = 0x64006400 | (kSigns & 0x00FF00FF);
-    const uint32_t raised = __byte_perm(word ^ kSigns, 0x64646464, upper ? 0x4342 : 0x4140);
-    return bits_as<uint32_t>(__hsub2(bits_as<__half2>(raised), bits_as<__half2>(kZeros)));
-  });
+/// Converts the bits that `mask` picks from each half of `word`. `zero` is a float16 in which the
+/// lowest of those bits is worth 1, so it becomes `zero` plus a code once the code is put there.
+/// `signs` flips the codes' top bits on the way, and `centre` is subtracted along with `zero`.
+__device__ __forceinline__ uint32_t widen_bits(uint32_t word, uint32_t mask, uint32_t zero,
+                                               uint32_t signs, uint32_t centre) {
+  constexpr uint32_t kBoth = 0x10001;
+  const uint32_t raised = ptx::and_xor(word, mask * kBoth, (zero | signs) * kBoth);
+  return bits_as<uint32_t>(
+      __hsub2(bits_as<__half2>(raised), bits_as<__half2>((zero | centre) * kBoth)));
 }
+
+/// The bits of the float16 numbers 1024 and 64, in which bit 0 and bit 4 are worth 1.
+inline constexpr uint32_t kOneAtBit0 = 0x6400;
+inline constexpr uint32_t kOneAtBit4 = 0x5400;
 
 template <>
 struct Codec<Format::kInt8> {
   static constexpr std::optional<Operands> kOperands = Operands::kCodes;
+  static constexpr int kPerHalf = 2;
+  static constexpr int kCentre = 0;
 
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* affine) {
@@ -173,8 +170,8 @@ struct Codec<Format::kInt8> {
     return fmaf(static_cast<int8_t>(codes[i]), affine.scale, affine.zero);
   }
 
-  __device__ __forceinline__ static uint4 widen(const std::byte* codes, int chunk) {
-    return widen_integers<true>(reinterpret_cast<const uint2*>(codes)[chunk]);
+  __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
+    return widen_bits(word >> 8 * i, 0xFF, kOneAtBit0, 0x80, 0x80);
   }
 };
 
@@ -182,6 +179,8 @@ struct Codec<Format::kInt8> {
 template <>
 struct Codec<Format::kInt4> {
   static constexpr std::optional<Operands> kOperands = Operands::kCodes;
+  static constexpr int kPerHalf = 4;
+  static constexpr int kCentre = 8;
 
   __device__ __forceinline__ static void encode(const PlaneLayout& plane, const float* row,
                                                 std::byte* codes, Affine* affine) {
@@ -198,11 +197,10 @@ struct Codec<Format::kInt4> {
     return fmaf(static_cast<float>(code), affine.scale, affine.zero);
   }
 
-  __device__ __forceinline__ static uint4 widen(const std::byte* codes, int chunk) {
-    const uint32_t word = reinterpret_cast<const uint32_t*>(codes)[chunk];
-    const uint32_t even = word & 0x0F0F0F0F;
-    const uint32_t odd = word >> 4 & 0x0F0F0F0F;
-    return widen_integers<false>({__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)});
+  __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
+    const int bit = i % 2 * 4;
+    return widen_bits(word >> i / 2 * 8, 15U << bit, bit == 0 ? kOneAtBit0 : kOneAtBit4, 0,
+                      uint32_t{kCentre} << bit);
   }
 };
 

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/layout.h"
@@ -30,6 +31,16 @@ __device__ __forceinline__ To bits_as(From from) {
   To to;
   memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
+}
+
+/// Each lane gets `x` of that `lane` in its aligned group of `kLanes` lanes.
+template <int kLanes = kWarp, class T>
+__device__ __forceinline__ T from_lane(T x, int lane) {
+  if constexpr (std::is_pointer_v<T>) {
+    return bits_as<T>(from_lane<kLanes>(bits_as<uint64_t>(x), lane));
+  } else {
+    return __shfl_sync(kAllLanes, x, lane, kLanes);
+  }
 }
 
 /// Each lane gets the sum over its aligned group of `kLanes` lanes.

@@ -1,5 +1,5 @@
 # pagedkv_cuda_shim: a CUDA runtime and a GPU that run on the CPU.
-set(on_fibers fiber.cpp grid.cpp instructions.cpp)
+set(on_fibers fiber.cpp grid.cpp instructions.cpp products.cpp)
 add_library(pagedkv_cuda_shim STATIC
   ${on_fibers}
   api_devices.cpp

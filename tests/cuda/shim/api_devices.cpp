@@ -122,7 +122,9 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
   const auto answer = [&](RuntimeState& state) {
     if (!exists(device)) return cudaErrorInvalidDevice;
-    *value = describe(chip_of(state), attr);
+    Chip chip = chip_of(state);
+    if (state.settings.processors != 0) chip.processors = state.settings.processors;
+    *value = describe(chip, attr);
     return cudaSuccess;
   };
   return call(answer, Effect::kDescribes);

@@ -14,6 +14,7 @@ enum class Gpu : uint8_t {
 
 struct Settings {
   Gpu gpu = Gpu::kH100;  ///< The model of both emulated GPUs.
+  int processors = 0;    ///< If it is not 0, they have this many multiprocessors.
   /// The host may touch the GPUs' memory, and any host address passes for the current GPU's.
   bool unified = false;
   /// Work runs as it is enqueued. Otherwise only when, and as far as, something waits for it.

@@ -167,7 +167,7 @@ void run_block() {
 
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& kernel) {
-  constexpr std::align_val_t kAlignment{128};
+  constexpr std::align_val_t kAlignment{1024};
   constexpr size_t kMarginBytes = 4096;
   const std::span used =
       std::span(contexts).first(finds_races() ? std::min(kBlockContexts, blocks) : 1);

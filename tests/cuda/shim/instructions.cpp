@@ -3,44 +3,17 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
-#include <limits>
+#include <utility>
 
 #include "allocations.h"
-#include "emulator.h"
 #include "fault.h"
 #include "grid.h"
+#include "operands.h"
 #include "sanitizers.h"
 
 namespace pagedkv::emulator {
 namespace {
-
-constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
-
-int own_lane() { return static_cast<int>(threadIdx.x % kLanes); }
-
-template <class T>
-T& operand_of(const Operands& operands, int lane) {
-  return *static_cast<T*>(operands[lane]);
-}
-
-void check_whole(const Operands& operands) {
-  if (std::ranges::count(operands, nullptr) > 0) {
-    thread_fault("mma and ldmatrix need all 32 lanes of the warp");
-  }
-}
-
-bool is_aligned(const void* address, size_t bytes) {
-  return (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) == 0;
-}
-
-bool is_shared(const void* address, size_t bytes) {
-  const std::span shared = block_shared_memory();
-  const size_t offset =
-      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared.data());
-  return offset < shared.size() && bytes <= shared.size() - offset;
-}
 
 struct Exchange {
   uint64_t given;
@@ -76,9 +49,28 @@ struct Copy {
 struct Copies {
   static constexpr int kMost = 512;
   int count;
+  int grouped;  // Those in any group come first, and of them those in earlier groups.
+  int earlier;
   std::array<Copy, kMost> items;
 };
 std::array<Copies, kMaxThreads> copies;
+
+void finish_copies(int count) {
+  Copies& own = copies[threadIdx.x];
+  for (const Copy& copy : std::span(own.items).first(count)) {
+    note_write(copy.to, copy.bytes);
+    if (copy.from == nullptr) {
+      std::memset(copy.to, 0, copy.bytes);
+    } else {
+      note_read(copy.from, copy.bytes);
+      std::memcpy(copy.to, copy.from, copy.bytes);
+    }
+  }
+  std::shift_left(own.items.begin(), own.items.begin() + own.count, count);
+  own.count -= count;
+  own.grouped = std::max(own.grouped - count, 0);
+  own.earlier = 0;
+}
 
 struct MatrixLoad {
   const std::byte* row;
@@ -108,67 +100,7 @@ void load(const Operands& operands) {
   }
 }
 
-int64_t products = 0;
-
-struct Fragments {
-  float* sums;
-  const uint32_t* a;
-  std::array<uint32_t, 2> b;
-};
-
-const std::array<float, 1 << 16> kHalves = [] {
-  std::array<float, 1 << 16> values{};
-  for (int bits = 0; bits < 1 << 15; ++bits) {
-    const int exponent = bits >> 10;
-    const auto fraction = static_cast<float>(bits & 1023);
-    float value = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
-    if (exponent == 31) value = fraction == 0 ? INFINITY : NAN;
-    values[bits] = value;
-    values[bits | 1 << 15] = -value;
-  }
-  return values;
-}();
-
-template <bool kBfloat>
-float widen(uint32_t pair, int half) {
-  const uint32_t bits = pair >> 16 * half & 0xFFFF;
-  return kBfloat ? std::bit_cast<float>(bits << 16) : kHalves[bits];
-}
-
-template <bool kBfloat>
-void multiply(const Operands& operands) {
-  check_whole(operands);
-  ++products;
-  float a[16][16];
-  float b[16][8];
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const auto& own = operand_of<Fragments>(operands, lane);
-    const int group = lane / 4;
-    for (int half = 0; half < 2; ++half) {
-      const int k = lane % 4 * 2 + half;
-      a[group][k] = widen<kBfloat>(own.a[0], half);
-      a[group + 8][k] = widen<kBfloat>(own.a[1], half);
-      a[group][k + 8] = widen<kBfloat>(own.a[2], half);
-      a[group + 8][k + 8] = widen<kBfloat>(own.a[3], half);
-      b[k][group] = widen<kBfloat>(own.b[0], half);
-      b[k + 8][group] = widen<kBfloat>(own.b[1], half);
-    }
-  }
-  for (int row = 0; row < 16; ++row) {
-    float product[8] = {};
-    for (int k = 0; k < 16; ++k) {
-      for (int column = 0; column < 8; ++column) product[column] += a[row][k] * b[k][column];
-    }
-    for (int column = 0; column < 8; ++column) {
-      const auto& owner = operand_of<Fragments>(operands, row % 8 * 4 + column / 2);
-      owner.sums[row / 8 * 2 + column % 2] += product[column];
-    }
-  }
-}
-
 }  // namespace
-
-int64_t tensor_products() { return products; }
 
 uint64_t shuffle(Shuffle mode, uint32_t mask, uint64_t value, int operand, int width) {
   if (width < 1 || width > kLanes || !std::has_single_bit(static_cast<unsigned>(width))) {
@@ -220,21 +152,19 @@ void copy_async(void* shared, const void* global, size_t bytes, bool present) {
   std::memset(shared, kGarbage, bytes);
 }
 
-void wait_for_copies() {
+void group_copies() {
   Copies& own = copies[threadIdx.x];
-  for (const Copy& copy : std::span(own.items).first(own.count)) {
-    note_write(copy.to, copy.bytes);
-    if (copy.from == nullptr) {
-      std::memset(copy.to, 0, copy.bytes);
-    } else {
-      note_read(copy.from, copy.bytes);
-      std::memcpy(copy.to, copy.from, copy.bytes);
-    }
-  }
-  own.count = 0;
+  own.earlier = std::exchange(own.grouped, own.count);
 }
 
-void abandon_copies() { copies[threadIdx.x].count = 0; }
+void wait_for_earlier_groups() { finish_copies(copies[threadIdx.x].earlier); }
+
+void wait_for_copies() { finish_copies(copies[threadIdx.x].count); }
+
+void abandon_copies() {
+  Copies& own = copies[threadIdx.x];
+  own.count = own.grouped = own.earlier = 0;
+}
 
 void load_matrices(uint32_t (&to)[4], const void* shared_row, bool transposed) {
   constexpr size_t kRowBytes = 16;
@@ -248,11 +178,6 @@ void load_matrices(uint32_t (&to)[4], const void* shared_row, bool transposed) {
   for (const auto& pair : own.read) {
     for (const std::byte* element : pair) note_read(element, 2);
   }
-}
-
-void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool bfloat) {
-  Fragments own{sums, a, {b0, b1}};
-  meet(kWholeWarp, bfloat ? &multiply<true> : &multiply<false>, &own);
 }
 
 }  // namespace pagedkv::emulator

@@ -11,29 +11,51 @@ bool suits(const Variant& variant, const AttendArguments& with) {
   return variant.operands != Operands::kBFloat16 || with.q.dtype == DType::kBFloat16;
 }
 
-auto tensor_launcher(Operands operands) {
-  if (operands == Operands::kFloat16) return launch_tensor_attention<Operands::kFloat16>;
-  if (operands == Operands::kBFloat16) return launch_tensor_attention<Operands::kBFloat16>;
-  return launch_tensor_attention<Operands::kCodes>;
+/// Whether each lane can write its own pairs of channels, with no pass through shared memory.
+bool stores_pairs(const AttentionCall& call) {
+  const Rows& out = call.out;
+  const int64_t offsets = reinterpret_cast<intptr_t>(out.data) | out.token_stride | out.head_stride;
+  const PlaneLayout& values = call.layer.values;
+  return values.mix_block == 1 && values.dim % 2 == 0 && out.stride == 2 && offsets % 4 == 0;
 }
 
-/// Wide and narrow jobs have different tilings, and so a launch each.
-void launch_on_tensor_cores(AttentionCall call, const Variant& variant, const Schedule& schedule,
-                            cudaStream_t stream) {
-  const auto launcher = tensor_launcher(variant.operands);
-  launcher(call, variant.padded_dim, true, schedule.wide_jobs, stream);
+/// Wide and narrow jobs have different kernels, and so a launch each.
+template <Operands kOperands>
+void launch_blocks(TensorCall tensor, const Schedule& schedule, cudaStream_t stream) {
+  AttentionCall& call = tensor.call;
+  const int64_t wide = schedule.wide_jobs * call.shape.blocks_per_job();
+  const int64_t narrow = std::ssize(schedule.jobs) * call.shape.blocks_per_job() - wide;
+  if (tensor.variant.warpgroups) {
+    launch_warpgroup_attention<kOperands>(tensor, wide, stream);
+  } else {
+    launch_wide_attention<kOperands>(tensor, wide, stream);
+  }
   call.jobs += schedule.wide_jobs;
-  if (call.redo != nullptr) call.redo += schedule.wide_jobs * call.shape.blocks_per_job();
-  launcher(call, variant.padded_dim, false, std::ssize(schedule.jobs) - schedule.wide_jobs, stream);
+  if (call.redo != nullptr) call.redo += wide;
+  launch_narrow_attention<kOperands>(tensor, narrow, stream);
+}
+
+void launch_on_tensor_cores(const AttentionCall& call, const Variant& variant,
+                            const Schedule& schedule, cudaStream_t stream) {
+  const TensorCall tensor{.call = call,
+                          .variant = variant,
+                          .key_centre = centre_of(call.layer.keys.format),
+                          .value_centre = centre_of(call.layer.values.format),
+                          .stores_pairs = stores_pairs(call)};
+  switch (variant.operands) {
+    case Operands::kFloat16:
+      return launch_blocks<Operands::kFloat16>(tensor, schedule, stream);
+    case Operands::kBFloat16:
+      return launch_blocks<Operands::kBFloat16>(tensor, schedule, stream);
+    case Operands::kCodes:
+      return launch_blocks<Operands::kCodes>(tensor, schedule, stream);
+  }
 }
 
 }  // namespace
 
 Workspace::Workspace(UploadPool& pool, int device, cudaStream_t stream, int64_t page_multiple)
-    : pool_(pool),
-      stream_(stream),
-      page_multiple_(page_multiple),
-      shared_bytes_(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) {}
+    : pool_(pool), stream_(stream), page_multiple_(page_multiple), chip_(device) {}
 
 void Workspace::upload() {
   if (!must_upload_) return;
@@ -44,11 +66,14 @@ void Workspace::upload() {
 
 Workspace::Prepared Workspace::find_or_add(const LayerLayout& layer, int64_t query_heads,
                                            const AttentionPlan& plan) {
-  const std::optional<Variant> variant = choose_variant(layer, page_multiple_, shared_bytes_);
-  const JobShape shape{.kv_heads = layer.kv_heads,
-                       .heads_per_kv = static_cast<int32_t>(query_heads / layer.kv_heads),
-                       .max_rows = variant ? variant->max_rows : kNarrowRows,
-                       .by_rank = layer.rope.by_rank};
+  const std::optional<Variant> variant = choose_variant(layer, page_multiple_, chip_);
+  const JobShape shape{
+      .kv_heads = layer.kv_heads,
+      .heads_per_kv = static_cast<int32_t>(query_heads / layer.kv_heads),
+      .max_rows = variant ? variant->max_rows : kNarrowRows,
+      .narrow_places = variant ? variant->narrow_places : kPlainBlocks * chip_.processors,
+      .wide_places = variant ? variant->wide_places : 0,
+      .by_rank = layer.rope.by_rank};
   const PlanArrays& plan_arrays = plans_.try_emplace(&plan, plan, *this).first->second;
   const ScheduleArrays& arrays =
       schedules_.try_emplace({&plan_arrays, shape}, plan, shape, *this).first->second;

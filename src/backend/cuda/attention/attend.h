@@ -104,7 +104,7 @@ class Workspace {
   UploadPool& pool_;
   cudaStream_t stream_;
   int64_t page_multiple_;
-  int shared_bytes_;  // The most that a block may have.
+  Chip chip_;
   std::map<const AttentionPlan*, PlanArrays> plans_;
   std::map<std::pair<const PlanArrays*, JobShape>, ScheduleArrays> schedules_;
   UploadList waiting_;

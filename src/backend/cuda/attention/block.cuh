@@ -1,4 +1,4 @@
-// What the attention kernels share: which rows and keys a block has, and how a result is written.
+// What the attention kernels share: which rows a block has, and how a result is written.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,10 @@ inline constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 /// One slice of the query heads of one KV head, for the tokens of a job.
 struct BlockRows {
   __device__ BlockRows(const AttentionCall& call, unsigned block)
-      : job(call.jobs[block / call.shape.blocks_per_job()]) {
+      : job(call.jobs[block / call.shape.blocks_per_job()]),
+        keys(job.keys),
+        unmasked_start(job.unmasked_start),
+        unmasked_stop(job.unmasked_stop) {
     const JobShape& shape = call.shape;
     const int index = static_cast<int>(block % shape.blocks_per_job());
     const int before = index % shape.slices() * shape.slice_heads();
@@ -33,40 +36,15 @@ struct BlockRows {
     return call.entries[job.first_entry + row / heads];
   }
 
-  Job job;
+  const Job& job;
+  // Every tile needs these of the job. The rest stays in memory, which saves registers.
+  int keys;
+  int unmasked_start;
+  int unmasked_stop;
   int kv_head;
   int first_head;
   int heads;
 };
-
-/// Finds the keys of a job in its spans. Each thread has its own cursor.
-class KeyCursor {
- public:
-  __device__ explicit KeyCursor(const Job& job) : span_(job.first_span), before_(-job.skipped) {}
-
-  /// `key` counts from the job's first key, and must not decrease between calls.
-  __device__ __forceinline__ KeyPlace find(const AttentionCall& call, const BlockRows& rows,
-                                           int key) {
-    const PlaneLayout& keys = call.layer.keys;
-    const PlaneLayout& values = call.layer.values;
-    if (key >= rows.job.keys) return {keys.data, values.data, 0, KeyPlace::kAbsent};
-    while (key - before_ >= call.spans[span_].count) before_ += call.spans[span_++].count;
-    const Span& span = call.spans[span_];
-    const int slot = span.first + key - before_;
-    return {keys.codes(span.page, rows.kv_head, slot), values.codes(span.page, rows.kv_head, slot),
-            slot, span_};
-  }
-
- private:
-  int span_;
-  int before_;  // The keys of the job that come before that span.
-};
-
-__device__ __forceinline__ bool sees(const AttentionCall& call, const Query& query, KeyPlace key) {
-  if (key.span == KeyPlace::kAbsent) return false;
-  const Span& span = call.spans[key.span];
-  return pagedkv::sees(query, span, key.slot - span.first, call.queries);
-}
 
 /// The `Scores` of `ScoreTransform::apply`. `for_each(action)` calls `action` on each score that
 /// this thread holds of one row.
@@ -100,34 +78,58 @@ __device__ __forceinline__ void rotate_and_mix_query(const AttentionCall& call, 
   mix(call.layer.keys, row);
 }
 
-/// Writes a row's result, or a partial one. `sums` is in shared memory, and is overwritten.
+/// Where a row's channels go, and the factor that they take there.
+struct RowTarget {
+  /// `leads` is true in one of the threads that hold the row. That one writes the log-sum-exp, or
+  /// a partial result's maximum and total.
+  __device__ __forceinline__ RowTarget(const AttentionCall& call, JobToken entry, int head,
+                                       float maximum, float total, bool leads) {
+    if (entry.part != JobToken::kWhole) {
+      part = call.part(entry.part, head);
+      if (leads) {
+        part[call.layer.values.dim] = maximum;
+        part[call.layer.values.dim + 1] = total;
+      }
+      return;
+    }
+    if (const Rows& logits = call.sink_logits; logits.data != nullptr) {
+      const float sink = __fmul_rn(load_float(logits.dtype, logits.at(head, 0)), kLog2E);
+      const float larger = fmaxf(maximum, sink);
+      factor = ptx::exp2(maximum - larger);
+      total = total * factor + ptx::exp2(sink - larger);
+      maximum = larger;
+    }
+    const bool no_keys = sees_nothing(call.queries[entry.token]);
+    factor = no_keys ? 0 : factor / total;
+    if (call.lse.data != nullptr && leads) {
+      *reinterpret_cast<float*>(call.lse.at(entry.token, head)) =
+          no_keys ? kHiddenScore : (maximum + log2f(total)) * std::numbers::ln2_v<float>;
+    }
+  }
+
+  float* part = nullptr;  // If it is null, they go to the call's `out`.
+  float factor = 1;
+};
+
+/// A warp writes a row's result, or a partial one. `sums` is in shared memory, and is overwritten.
 __device__ __forceinline__ void finish_row(const AttentionCall& call, JobToken entry, int head,
                                            float* sums, float maximum, float total) {
   const int dim = call.layer.values.dim;
-  if (entry.part != JobToken::kWhole) {
-    float* part = call.part(entry.part, head);
-    for (int i = lane_id(); i < dim; i += kWarp) part[i] = sums[i];
-    if (lane_id() == 0) {
-      part[dim] = maximum;
-      part[dim + 1] = total;
-    }
+  const RowTarget target(call, entry, head, maximum, total, lane_id() == 0);
+  if (target.part != nullptr) {
+    for (int i = lane_id(); i < dim; i += kWarp) target.part[i] = sums[i];
     return;
   }
-  float factor = 1;
-  if (const Rows& logits = call.sink_logits; logits.data != nullptr) {
-    const float sink = __fmul_rn(load_float(logits.dtype, logits.at(head, 0)), kLog2E);
-    const float larger = fmaxf(maximum, sink);
-    factor = ptx::exp2(maximum - larger);
-    total = total * factor + ptx::exp2(sink - larger);
-    maximum = larger;
-  }
   unmix(call.layer.values, sums);
-  const bool no_keys = sees_nothing(call.queries[entry.token]);
-  store_row(sums, dim, no_keys ? 0 : factor / total, call.out, entry.token, head);
-  if (call.lse.data != nullptr && lane_id() == 0) {
-    *reinterpret_cast<float*>(call.lse.at(entry.token, head)) =
-        no_keys ? kHiddenScore : (maximum + log2f(total)) * std::numbers::ln2_v<float>;
-  }
+  store_row(sums, dim, target.factor, call.out, entry.token, head);
+}
+
+/// A barrier for the whole block. Returns whether it leaves its rows to the plain kernel, for the
+/// reason that `AttentionCall::redo` gives.
+__device__ __forceinline__ bool hands_over(const AttentionCall& call, const Job& job, bool finite) {
+  const bool redo = __syncthreads_or(!finite && job.hides_keys()) != 0;
+  if (call.redo != nullptr && threadIdx.x == 0) call.redo[blockIdx.x] = redo ? 1 : 0;
+  return redo;
 }
 
 }  // namespace pagedkv::cuda

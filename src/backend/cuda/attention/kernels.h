@@ -42,14 +42,32 @@ struct AttentionCall {
   }
 };
 
+/// A multiprocessor runs at least this many blocks of the plain kernel at once.
+inline constexpr int kPlainBlocks = 4;
+
 /// Computes in float32, and takes any layer. Given `call.redo`, it runs only the flagged blocks.
 void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_rows,
                             cudaStream_t stream);
 
-/// `call.q` must have 16 bits. Each kind of operands is compiled in a file of its own.
+struct TensorCall {
+  AttentionCall call;  // Its `q` and `out` have 16 bits.
+  Variant variant;
+  float key_centre = 0;  // `Codec::kCentre`
+  float value_centre = 0;
+  bool stores_pairs = false;
+};
+
+/// For jobs of at most `kNarrowRows` rows. Each kind of operands is compiled in a file of its own.
 template <Operands kOperands>
-void launch_tensor_attention(const AttentionCall& call, int padded_dim, bool wide, int64_t jobs,
-                             cudaStream_t stream);
+void launch_narrow_attention(const TensorCall& tensor, int64_t blocks, cudaStream_t stream);
+
+/// For the other jobs, on any GPU.
+template <Operands kOperands>
+void launch_wide_attention(const TensorCall& tensor, int64_t blocks, cudaStream_t stream);
+
+/// The same on Hopper's warpgroups.
+template <Operands kOperands>
+void launch_warpgroup_attention(const TensorCall& tensor, int64_t blocks, cudaStream_t stream);
 
 void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
                        cudaStream_t stream);

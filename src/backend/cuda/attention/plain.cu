@@ -2,13 +2,16 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/block.cuh"
+#include "backend/cuda/attention/keys.cuh"
 
 namespace pagedkv::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMergeWarps = 8;
+constexpr int kMergeWarps = 16;
 constexpr int kPartsPerWarp = 4;
+// A lane loads this many floats of a part at once. A warp then covers 128 channels and two more.
+constexpr int kMergeLoads = 5;
 
 struct PlainCall {
   AttentionCall call;
@@ -23,9 +26,8 @@ struct WeightedValue {
 constexpr int kValueListBytes = kWarps * kWarp * sizeof(WeightedValue);
 
 __device__ __forceinline__ float score(const AttentionCall& call, const float* query,
-                                       KeyPlace place) {
+                                       const StoredRow& key) {
   const PlaneLayout& keys = call.layer.keys;
-  const StoredRow key(keys, place.key, place.slot);
   float dot = 0;
   with_codec(keys.format, [&](auto codec) {
     for (int i = 0; i < keys.dim; ++i)
@@ -51,21 +53,24 @@ __device__ __forceinline__ void attend_row(const AttentionCall& call, const Bloc
 
   float maximum = kNoMaximum;
   float total = 0;
-  KeyCursor cursor(rows.job);
-  for (int first = 0; first < rows.job.keys; first += kWarp) {
-    const KeyPlace place = cursor.find(call, rows, first + lane_id());
-    const bool seen = sees(call, call.queries[entry.token], place);
+  KeyFinder finder(call, rows);
+  for (int first = 0; first < rows.keys; first += kWarp) {
+    const KeyPlace place = finder.find(first + lane_id());
+    const auto stored = [&](const PlaneLayout& plane) {
+      return StoredRow(plane, place.codes(plane, rows.kv_head), place.slot);
+    };
+    const bool seen =
+        first + lane_id() < rows.keys &&
+        sees(call.queries[entry.token], call.spans[place.key.span], place.key.index, call.queries);
     const unsigned lanes = __ballot_sync(kAllLanes, seen);
     if (lanes == 0) continue;
-    const float mine = seen ? score(call, q, place) : kHiddenScore;
+    const float mine = seen ? score(call, q, stored(call.layer.keys)) : kHiddenScore;
     const float larger = fmaxf(maximum, max_of_lanes(mine));
     const float decay = ptx::exp2(maximum - larger);
     const float weight = ptx::exp2(mine - larger);
     maximum = larger;
     total = total * decay + weight;
-    if (seen) {
-      list[__popc(lanes & ((1U << lane_id()) - 1))] = {{values, place.value, place.slot}, weight};
-    }
+    if (seen) list[__popc(lanes & ((1U << lane_id()) - 1))] = {stored(values), weight};
     __syncwarp();
     with_codec(values.format, [&](auto codec) {
       for (int i = lane_id(); i < values.dim; i += kWarp) {
@@ -83,7 +88,7 @@ __device__ __forceinline__ void attend_row(const AttentionCall& call, const Bloc
   __syncwarp();
 }
 
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, kPlainBlocks)
     plain_attention_kernel(const __grid_constant__ PlainCall plain) {
   const AttentionCall& call = plain.call;
   const unsigned block = blockIdx.x / plain.spread;
@@ -111,13 +116,21 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   maximum = max_of_lanes(maximum);
   // The loop treats a part's maximum and total as two more channels. The first of them is ignored.
   float* sums = shared_array<float>();
-  for (int i = lane_id(); i < floats; i += kWarp) {
-    float sum = 0;
+  for (int first = lane_id(); first < floats; first += kMergeLoads * kWarp) {
+    float sum[kMergeLoads] = {};
+#pragma unroll kPartsPerWarp
     for (int index = warp_id(); index < merge.part_count; index += warps) {
       const float* part = call.part(merge.first_part + index, head);
-      sum = fmaf(ptx::exp2(part[dim] - maximum), part[i], sum);
+      const float weight = ptx::exp2(part[dim] - maximum);
+#pragma unroll
+      for (int i = 0; i < kMergeLoads; ++i) {
+        sum[i] = fmaf(weight, part[min(first + i * kWarp, floats - 1)], sum[i]);
+      }
     }
-    sums[warp_id() * floats + i] = sum;
+#pragma unroll
+    for (int i = 0; i < kMergeLoads; ++i) {
+      if (first + i * kWarp < floats) sums[warp_id() * floats + first + i * kWarp] = sum[i];
+    }
   }
   __syncthreads();
   if (warp_id() > 0) return;
@@ -143,7 +156,8 @@ void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_ro
 
 void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
                        cudaStream_t stream) {
-  const int warps = std::clamp(most_parts / kPartsPerWarp, 1, kMergeWarps);
+  const int warps =
+      static_cast<int>(std::clamp<int64_t>(ceil_div(most_parts, kPartsPerWarp), 1, kMergeWarps));
   const int64_t floats = warps * AttentionCall::part_floats(call.layer);
   launch(
       merge_parts_kernel,

@@ -1,5 +1,5 @@
-// Cuts a plan into the work of CUDA blocks. The cuts follow from shapes alone, so the same state
-// and batch give the same bits.
+// Cuts a plan into the work of CUDA blocks. The cuts follow from shapes and the model of GPU
+// alone, so the same state and batch give the same bits.
 #pragma once
 
 #include <compare>
@@ -27,7 +27,8 @@ struct Job {
   int32_t first_entry = 0;
   int32_t tokens = 0;
   int32_t first_span = 0;
-  int32_t skipped = 0;  // The keys of that span that come before the run.
+  int32_t spans = 0;
+  int32_t skipped = 0;  // The keys of the first span that come before the run.
   int32_t keys = 0;
   int32_t unmasked_start = 0;  // Every token sees these keys of the run, so they need no mask.
   int32_t unmasked_stop = 0;
@@ -46,7 +47,9 @@ struct Merge {
 struct JobShape {
   int32_t kv_heads = 0;
   int32_t heads_per_kv = 0;
-  int32_t max_rows = 0;  // In a block.
+  int32_t max_rows = 0;       // In a block.
+  int32_t narrow_places = 0;  // How many blocks of `kNarrowRows` rows the GPU runs at once.
+  int32_t wide_places = 0;    // The same for larger blocks.
   bool by_rank = false;
 
   auto operator<=>(const JobShape&) const = default;  // NOLINT(modernize-use-nullptr)

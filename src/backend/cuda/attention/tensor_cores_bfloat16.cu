@@ -1,8 +1,10 @@
-#include "backend/cuda/attention/tensor_cores.cuh"
+#include "backend/cuda/attention/narrow.cuh"
+#include "backend/cuda/attention/wide.cuh"
 
 namespace pagedkv::cuda {
 
-template void launch_tensor_attention<Operands::kBFloat16>(const AttentionCall&, int, bool, int64_t,
+template void launch_narrow_attention<Operands::kBFloat16>(const TensorCall&, int64_t,
                                                            cudaStream_t);
+template void launch_wide_attention<Operands::kBFloat16>(const TensorCall&, int64_t, cudaStream_t);
 
 }  // namespace pagedkv::cuda

@@ -1,4 +1,4 @@
-// The shapes of the tensor-core kernel, and how each uses shared memory.
+// The shapes of the tensor-core kernels, and how each uses shared memory. Offsets count bytes.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,8 @@ namespace pagedkv::cuda {
 
 /// The `Codec::kOperands` of `format`.
 std::optional<Operands> operands_of(Format format);
+/// The `Codec::kCentre` of `format`, or 0 if it has none.
+float centre_of(Format format);
 
 constexpr bool fits_float16(std::optional<Operands> operands) {
   return operands == Operands::kFloat16 || operands == Operands::kCodes;
@@ -22,92 +24,151 @@ constexpr bool fits_float16(std::optional<Operands> operands) {
 inline constexpr int kLatentKey = 576;
 inline constexpr int kLatentValue = 512;
 
-/// The warps of a block split the rows and the value's channels, never the keys, so their results
-/// need no merging. Warps with the same rows each compute the same scores, which costs a decode
-/// nothing, since it waits for memory.
-struct Tiling {
-  /// `padded_dim` is 64, 128, 256 or `kLatentKey`. A narrow block has `kNarrowRows` rows.
-  constexpr Tiling(Operands operands, int padded_dim, bool wide)
+/// The 16 bytes that an asynchronous copy moves, and that make a row of an 8 x 8 matrix.
+inline constexpr int kChunk = 16;
+
+/// What the shapes depend on in a GPU.
+struct Chip {
+  explicit Chip(int device);
+
+  int processors;
+  int shared_per_block;
+  int shared_per_processor;
+  int shared_reserved;  // For the system, in each block.
+  bool has_warpgroups;
+};
+
+/// A key as the plan names it.
+struct SpanKey {
+  int32_t span;
+  int32_t index;
+};
+
+/// What travels with a tile of keys: the `SpanKey` of every 32nd, from which masks are made, and
+/// for codes an `Affine` for each key and then for each value.
+struct TileHeader {
+  static constexpr int kAffines = 4 * sizeof(SpanKey);
+
+  static constexpr int bytes(int keys, bool coded) {
+    return kAffines + (coded ? 2 * keys * int{sizeof(Affine)} : 0);
+  }
+};
+
+/// Turns the dot products of one query row into scores. Each is multiplied by `unit`, and a key's
+/// zero point adds `sum` times itself.
+struct QueryScale {
+  float unit;
+  float sum;
+};
+
+struct QueryLayout {
+  int rows = 0;
+  int dim = 0;      // With its padding.
+  int matrix = 0;   // In 16 bits.
+  int scratch = 0;  // [warp][dim] floats, which are needed only until the queries are ready.
+  int scales = 0;   // [row]
+};
+
+/// Results replace everything else in shared memory at the end. The padding of a row spreads rows
+/// over the banks, and holds the row's maximum and total.
+inline constexpr int kResultPadding = 8;
+
+/// A narrow block has `kNarrowRows` rows. Each of its warps fetches its own keys and values, and
+/// has at most 128 channels of them. So with small heads the warps split the keys into streams,
+/// and with large heads they split the channels into slices.
+struct NarrowLayout {
+  static constexpr int kKeys = 32;  // In a tile.
+
+  NarrowLayout() = default;
+  NarrowLayout(const LayerLayout& layer, Operands operands, const Chip& chip);
+
+  /// The registers of a multiprocessor suffice for this many warps.
+  static constexpr int resident_warps(int channels) { return channels == 64 ? 12 : 8; }
+
+  /// The padding puts a column of chunks in different banks.
+  static constexpr int row_stride(int channels, int bits) { return channels * bits / 8 + kChunk; }
+
+  [[nodiscard]] constexpr int warps() const { return streams * slices; }
+
+  int channels = 0;  // In a slice: 64 or 128.
+  int slices = 0;
+  int streams = 1;
+  // A warp has two stages, each a header, keys and values. A tile arrives in one while the other
+  // is used. They lie as [stage][warp].
+  int stage_keys = 0;
+  int stage_values = 0;
+  int stage_bytes = 0;
+  int partial_scores = 0;  // [slice][row][key] floats.
+  QueryLayout queries;
+  int bytes = 0;
+};
+
+/// The warps of a wide block share each tile. They split the rows, and a large value's channels.
+struct WideTiling {
+  /// `padded_dim` is 64, 128, 256 or `kLatentKey`. Warpgroups take the first two.
+  constexpr WideTiling(Operands operands, int padded_dim, bool warpgroups)
       : coded(operands == Operands::kCodes),
         key_dim(padded_dim),
-        value_dim(std::min(padded_dim, int{kLatentValue})),
-        keys(padded_dim <= 128 ? 64 : 32) {
-    if (!wide) return;
-    // A thread has registers for 128 sums, beside the scores of a tile. Codes need more for scales.
-    value_warps = value_dim <= 256 ? 1 : 2;
-    row_tiles = value_dim <= 128 && !coded ? 2 : 1;
-    row_warps = value_dim <= 128 && coded ? 8 : 4;
-    if (row_tiles * value_dim >= 256) keys = 32;
+        value_dim(std::min(padded_dim, int{kLatentValue})) {
+    // A thread has registers for 128 sums, beside the scores of a tile. Codes need more for scales,
+    // and more shared memory too.
+    if (warpgroups) {
+      keys = 128;
+      row_warps = 8;
+    } else {
+      value_warps = value_dim <= 256 ? 1 : 2;
+      row_tiles = value_dim <= 128 && !coded ? 2 : 1;
+      row_warps = value_dim <= 128 && coded ? 8 : 4;
+      keys = row_tiles * value_dim < 256 ? 64 : 32;
+    }
+    if (coded) keys /= 2;
   }
 
   [[nodiscard]] constexpr int rows() const { return row_warps * row_tiles * kNarrowRows; }
   [[nodiscard]] constexpr int warps() const { return row_warps * value_warps; }
+  [[nodiscard]] constexpr int tile_bytes() const { return keys * key_dim * 2; }
 
   bool coded;
   int key_dim;
   int value_dim;
-  int keys;  // In a tile.
-  int row_warps = 1;
+  int keys = 0;  // In a tile.
+  int row_warps = 0;
   int row_tiles = 1;  // For each warp.
-  int value_warps = 4;
+  int value_warps = 1;
 };
 
-/// Where one key of a job lies, and its value.
-struct KeyPlace {
-  static constexpr int32_t kAbsent = -1;  // As `span`: the job has fewer keys.
+/// Keys, values and headers each have two stages. A tile arrives in one while the other is used.
+struct WideLayout {
+  /// The registers of a multiprocessor suffice for this many warps.
+  static constexpr int kResidentWarps = 8;
 
-  const std::byte* key;  // The codes of the row.
-  const std::byte* value;
-  int32_t slot;
-  int32_t span;
-};
+  WideLayout() = default;
+  WideLayout(const LayerLayout& layer, WideTiling tiling);
 
-/// Offsets in bytes. The queries come first. A tile arrives in one stage while the other is used.
-struct SharedLayout {
-  /// Results replace everything else at the end. The padding spreads rows over the banks, and
-  /// holds each row's maximum and total.
-  static constexpr int kResultPadding = 8;
-
-  constexpr SharedLayout(Tiling tiling, const LayerLayout& layer)
-      : places(tiling.rows() * tiling.key_dim * 2),
-        masks(places + 2 * tiling.keys * int{sizeof(KeyPlace)}),
-        tiles(masks + tiling.rows() * int{sizeof(uint64_t)}),
-        tile_values(layer.latent ? 0 : tiling.keys * tiling.key_dim * 2),
-        stages(tiles),
-        stage_values(tile_values),
-        stage_bytes(tile_values + tiling.keys * tiling.key_dim * 2) {
-    if (tiling.coded) {
-      stages += stage_bytes;
-      const auto plane_bytes = [&](const PlaneLayout& plane) {
-        return tiling.keys * (int{sizeof(Affine)} + plane.code_bytes);
-      };
-      stage_values = layer.latent ? 0 : plane_bytes(layer.keys);
-      stage_bytes = stage_values + plane_bytes(layer.values);
-    }
-    bytes = std::max(stages + 2 * stage_bytes,
-                     tiling.rows() * (tiling.value_dim + kResultPadding) * int{sizeof(float)});
-  }
-
-  int places;        // [stage][key]
-  int masks;         // [row]: a bit for each key of the tile.
-  int tiles;         // Keys in 16 bits: those of stage 0, or widened codes.
-  int tile_values;   // From the keys to their values.
-  int stages;        // A plane of codes is an `Affine` for each key, then the rows.
-  int stage_values;  // From the keys to their values.
-  int stage_bytes;
+  QueryLayout queries;
+  int keys = 0;  // In 16 bits, like the values.
+  int values = 0;
+  int key_codes = 0;  // Codes wait here to be widened.
+  int value_codes = 0;
+  int headers = 0;
   int bytes = 0;
 };
 
-/// The variant of the tensor-core kernel that serves a layer.
+/// The tensor-core kernels that serve a layer.
 struct Variant {
   Operands operands = Operands::kFloat16;
   int padded_dim = 0;
-  int max_rows = 0;  // `kNarrowRows` if the wide tiling needs more shared memory than there is.
+  bool warpgroups = false;
+  NarrowLayout narrow;
+  WideLayout wide;
+  int max_rows = kNarrowRows;  // More, unless wide blocks need more shared memory than there is.
+  int narrow_places = 0;       // How many blocks the GPU runs at once.
+  int wide_places = 0;
 };
 
 /// Returns none if the layer's formats, sizes or alignment do not suit the tensor cores. Every page
-/// number is a multiple of `page_multiple`, and a block may have `shared_bytes`.
+/// number is a multiple of `page_multiple`.
 std::optional<Variant> choose_variant(const LayerLayout& layer, int64_t page_multiple,
-                                      int shared_bytes);
+                                      const Chip& chip);
 
 }  // namespace pagedkv::cuda

@@ -23,6 +23,8 @@ void copy_async(void* shared, const void* global, bool present) {
   emulator::copy_async(shared, global, kBytes, present);
 }
 
+inline void group_copies() { emulator::group_copies(); }
+inline void wait_for_earlier_groups() { emulator::wait_for_earlier_groups(); }
 inline void wait_for_copies() { emulator::wait_for_copies(); }
 
 inline void load_matrices(uint32_t (&to)[4], const void* shared_row) {
@@ -39,9 +41,32 @@ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
   emulator::multiply_add(sums, a, b0, b1, std::is_same_v<T, __nv_bfloat16>);
 }
 
+inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
+
+inline int unhoisted(int x) { return x; }
+
 inline float exp2(float x) {
   const float result = std::exp2(x);
   return result < std::numeric_limits<float>::min() ? 0 : result;
 }
+
+template <class T, bool kTransposed>
+void start_product(float (*sums)[4], const uint32_t (&a)[4], const void* b, bool adds) {
+  static_assert(std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>);
+  emulator::start_product(sums, a, b, adds, kTransposed, std::is_same_v<T, __nv_bfloat16>);
+}
+
+inline void group_products() { emulator::group_products(); }
+
+template <int kPending>
+void wait_for_products() {
+  static_assert(kPending == 0 || kPending == 1);
+  emulator::wait_for_products(kPending == 0);
+}
+
+// The emulation has no reordering for these to prevent.
+inline void fence_registers() {}
+inline void fence_shared_memory() {}
+inline void pin(auto& /*registers*/) {}
 
 }  // namespace pagedkv::cuda::ptx

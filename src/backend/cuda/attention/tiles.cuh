@@ -1,0 +1,124 @@
+// How a warp copies rows of keys, values and queries to shared memory, and how they lie there.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cuda/attention/keys.cuh"
+
+namespace pagedkv::cuda {
+
+/// The chunks in a cache line.
+inline constexpr int kLineChunks = 8;
+
+/// The offset of a chunk in a matrix of 16-bit elements with `rows` rows. It lies in panels of 64
+/// columns, one after another. Swapping the chunks of each row differently puts a column of them in
+/// eight different banks. This is wgmma's 128-byte swizzle.
+__device__ __forceinline__ int chunk_at(int rows, unsigned row, unsigned chunk) {
+  return static_cast<int>(
+      ((chunk / kLineChunks * rows + row) * kLineChunks + (chunk ^ row) % kLineChunks) * kChunk);
+}
+
+/// Such a matrix of `kRows` rows.
+template <int kRows>
+struct Swizzled {
+  __device__ __forceinline__ static int at(int row, int chunk) {
+    return chunk_at(kRows, row, chunk);
+  }
+
+  /// The address that is `rows` and `chunks` further than `offset`. With constants it needs fewer
+  /// registers than `at`. In their lowest three bits, they must share no bit with that row and
+  /// chunk.
+  __device__ __forceinline__ static std::byte* moved(int offset, int rows, int chunks) {
+    return shared_array<std::byte>((offset ^ ((rows ^ chunks) % kLineChunks * kChunk)) +
+                                   (chunks / kLineChunks * kRows + rows) * kLineChunks * kChunk);
+  }
+};
+
+/// The same for rows that are each in one piece, `kStride` bytes apart.
+template <int kStride>
+struct Strided {
+  __device__ __forceinline__ static int at(int row, int chunk) {
+    return row * kStride + chunk * kChunk;
+  }
+  __device__ __forceinline__ static std::byte* moved(int offset, int rows, int chunks) {
+    return shared_array<std::byte>(offset + at(rows, chunks));
+  }
+};
+
+/// Whether a tile in this codec's format can be widened to float16.
+template <class AnyCodec>
+inline constexpr bool kWidens = fits_float16(AnyCodec::kOperands);
+
+/// Calls `body` with the codec that turns `plane` into operands. Those of 16 bits need no change.
+template <Operands kOperands, class Body>
+__device__ __forceinline__ void with_tile_codec(const PlaneLayout& plane, const Body& body) {
+  if constexpr (kOperands == Operands::kCodes) {
+    with_codec(plane.format, [&]<class AnyCodec>(AnyCodec codec) {
+      if constexpr (kWidens<AnyCodec>) body(codec);
+    });
+  } else {
+    body(Codec<Format::kFloat16>());
+  }
+}
+
+/// How a warp copies `kRows` rows. Each group of `kLanes` lanes takes consecutive rows, one after
+/// another, so that it reads consecutive chunks at once.
+template <int kRows, int kLanes = kLineChunks>
+struct RowCopier {
+  static constexpr int kGroupRows = std::max(kRows * kLanes / kWarp, 1);
+
+  /// The row whose address this lane brings. With fewer rows than lanes, several bring the same.
+  __device__ static int row() { return (first_row() + lane_id() % kGroupRows) % kRows; }
+  __device__ static bool is_first_with_row() {
+    return lane_id() % kLanes < kGroupRows && first_row() < kRows;
+  }
+
+  /// Starts to copy `kChunks` chunks of each row to the `Tile` at `tile`, from its row `tile_row`
+  /// on. Only `rows` rows of `bytes` are read and the rest becomes zeros, so no unused slot is ever
+  /// read.
+  template <class Tile, int kChunks>
+  __device__ __forceinline__ static void copy(const std::byte* mine, int rows, int bytes, int tile,
+                                              int tile_row) {
+    const int chunk = ptx::unhoisted(lane_id()) & (kLanes - 1);
+    const int to = tile + Tile::at(tile_row + first_row(), chunk);
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i) {
+      const std::byte* from = from_lane<kLanes>(mine, i) + chunk * kChunk;
+#pragma unroll
+      for (int step = 0; step < kChunks; step += kLanes) {
+        if (kRows * kLanes < kWarp && first_row() >= kRows) continue;
+        if (step + kLanes > kChunks && step + chunk >= kChunks) continue;
+        ptx::copy_async<kChunk>(Tile::moved(to, i, step), from + step * kChunk,
+                                i < rows - first_row() && step * kChunk < bytes - chunk * kChunk);
+      }
+    }
+  }
+
+ private:
+  __device__ static int first_row() { return lane_id() / kLanes * kGroupRows; }
+};
+
+/// Starts to fill the entries for one key in the `TileHeader` at `header`.
+template <Operands kOperands, int kKeys>
+__device__ __forceinline__ void fill_header(const LayerLayout& layer, int kv_head,
+                                            const KeyPlace& place, bool present, int key,
+                                            int header) {
+  if (key % kWarp == 0) shared_array<SpanKey>(header)[key / kWarp] = place.key;
+  if constexpr (kOperands == Operands::kCodes) {
+    const auto copy = [&](const PlaneLayout& plane, Affine* to) {
+      if (plane.affine_bytes > 0) {
+        const std::byte* from = place.codes(plane, kv_head) + plane.to_affine(place.slot);
+        ptx::copy_async<sizeof(Affine)>(to, from, present);
+      } else {
+        *to = {plane.scale, 0};
+      }
+    };
+    Affine* affines = shared_array<Affine>(header + TileHeader::kAffines);
+    copy(layer.keys, affines + key);
+    copy(layer.values, affines + kKeys + key);
+  }
+}
+
+}  // namespace pagedkv::cuda
