@@ -71,6 +71,15 @@ PAGEDKV_API void reshape_and_cache_flash(const TensorView& key, const TensorView
                                          const Scale& k_scale = 1.0F, const Scale& v_scale = 1.0F,
                                          const Options& options = {});
 
+/// Stores each token's `kv_c`, [tokens, lora], and then its `k_pe`, [tokens, rope], in its slot of
+/// vLLM's latent cache, [blocks, block_size, lora + rope]. Slots and `kv_cache_dtype` are as for
+/// `reshape_and_cache`. One scale serves both parts.
+PAGEDKV_API void concat_and_cache_mla(const TensorView& kv_c, const TensorView& k_pe,
+                                      const MutableTensorView& kv_cache,
+                                      const TensorView& slot_mapping,
+                                      std::string_view kv_cache_dtype = "auto",
+                                      const Scale& scale = 1.0F, const Options& options = {});
+
 /// The inverse of `reshape_and_cache`. Slots may repeat, and a negative one gives zeros.
 PAGEDKV_API void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value_cache,
                                         const TensorView& slot_mapping,
@@ -82,12 +91,12 @@ PAGEDKV_API void reconstruct_from_cache(const TensorView& key_cache, const Tenso
 
 /// Copies block `src` to block `dst` within each cache, [blocks, ...] with dense blocks of any
 /// size, for each pair of `block_mapping`, [pairs, 2] or flat. No destination may be in another
-/// pair.
+/// pair. `value_caches` is empty for MLA, whose layers have one cache each.
 PAGEDKV_API void copy_blocks(std::span<const MutableTensorView> key_caches,
                              std::span<const MutableTensorView> value_caches,
                              const TensorView& block_mapping, const Options& options = {});
 
-/// The same for TVM's single list: keys and values of layer 0, of layer 1, and so on.
+/// The same for one list of any caches, such as TVM's keys and values in turn, or those of MLA.
 PAGEDKV_API void copy_blocks(std::span<const MutableTensorView> caches,
                              const TensorView& block_mapping, const Options& options = {});
 
@@ -98,11 +107,18 @@ PAGEDKV_API void copy_blocks(std::span<const MutableTensorView> caches,
 PAGEDKV_API void swap_blocks(const TensorView& src, const MutableTensorView& dst,
                              const TensorView& block_mapping, const Options& options = {});
 
+/// The same, where block i starts i * `block_size_in_bytes` into a tensor's memory, whatever its
+/// type, its shape and the order of its dimensions. Each tensor is dense, or has dense blocks that
+/// start that far apart; the padding between those is not copied.
+PAGEDKV_API void swap_blocks(const TensorView& src, const MutableTensorView& dst,
+                             int64_t block_size_in_bytes, const TensorView& block_mapping,
+                             const Options& options = {});
+
 /// Copies each sequence's tokens into `key` and `value`, one sequence after another, until either
 /// the tokens or the rows run out. A block that is missing from the table or the cache gives zeros.
 /// `seq_offset` skips whole blocks only. With `cache_mode` "Norm", caches are [blocks, block_size,
 /// heads, dim] and outputs [tokens, heads, dim]; with "PA_NZ" they are [blocks, heads * dim / E,
-/// block_size, E], where E elements make 32 bytes, and [tokens, heads * dim].
+/// block_size, E], where E elements make 32 bytes, and outputs may also be [tokens, heads * dim].
 PAGEDKV_API void gather_pa_kv_cache(const TensorView& key_cache, const TensorView& value_cache,
                                     const TensorView& block_tables, const TensorView& seq_lens,
                                     const MutableTensorView& key, const MutableTensorView& value,

@@ -31,6 +31,7 @@ else:
 
 __all__ = [
     "append_paged_kv_cache_for_mla",
+    "concat_and_cache_mla",
     "copy_blocks",
     "gather_pa_kv_cache",
     "gather_pa_kv_cache_functional",
@@ -117,6 +118,25 @@ def reshape_and_cache_flash(
     _core.ops.scatter(_threads(), True, *tensors, kv_cache_dtype, k_scale, v_scale)
 
 
+def concat_and_cache_mla(
+    kv_c: _Tensor,
+    k_pe: _Tensor,
+    kv_cache: _Tensor,
+    slot_mapping: _Indexes,
+    kv_cache_dtype: str = "auto",
+    scale: _Scale = None,
+) -> None:
+    """Stores each token's `kv_c` and then its `k_pe` in its slot of vLLM's latent cache.
+
+    Args:
+        kv_c, k_pe: [tokens, lora] and [tokens, rope]. Rows past the last slot are ignored.
+        kv_cache: [blocks, block_size, lora + rope].
+        slot_mapping, kv_cache_dtype: As for `reshape_and_cache`.
+        scale: For FP8, of both parts: a number, or a float32 tensor of one value. None means 1.
+    """
+    _core.ops.concat_mla(_threads(), kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale)
+
+
 def reconstruct_from_cache(
     key_cache: _T,
     value_cache: _Tensor,
@@ -148,8 +168,9 @@ def copy_blocks(key_caches: Any, value_caches: Any, block_mapping: Any = None) -
     """Copies block `src` to block `dst` within each cache, for each pair of `block_mapping`.
 
     Caches are [blocks, ...] with dense blocks of any size. The mapping is [pairs, 2] or flat, and
-    no destination may be in another pair. As in TVM, `copy_blocks(caches, block_mapping)` takes one
-    list: the keys and the values of each layer in turn.
+    no destination may be in another pair. For MLA, whose layers have one cache each, `value_caches`
+    is empty. `copy_blocks(caches, block_mapping)` takes one list of any caches, such as TVM's keys
+    and values in turn.
     """
     if block_mapping is None:
         _core.ops.copy_listed_blocks(_threads(), key_caches, value_caches)
@@ -157,13 +178,28 @@ def copy_blocks(key_caches: Any, value_caches: Any, block_mapping: Any = None) -
         _core.ops.copy_blocks(_threads(), key_caches, value_caches, block_mapping)
 
 
-def swap_blocks(src: _Tensor, dst: _Tensor, block_mapping: _Indexes) -> None:
+@overload
+def swap_blocks(src: _Tensor, dst: _Tensor, block_mapping: _Indexes) -> None: ...
+@overload
+def swap_blocks(
+    src: _Tensor, dst: _Tensor, block_size_in_bytes: int, block_mapping: _Indexes
+) -> None: ...
+def swap_blocks(  # type: ignore[misc]  # The third argument has a name of its own in each form.
+    src: _Tensor, dst: _Tensor, block_size_in_bytes: Any = None, block_mapping: Any = None
+) -> None:
     """A one-way copy of dense blocks: dst[d] = src[s] for each pair (s, d).
+
+    `swap_blocks(src, dst, block_mapping)` takes tensors of [blocks, ...] and of one type. With
+    `block_size_in_bytes`, block i starts i times that far into a tensor's memory, whatever its
+    type, its shape and the order of its dimensions. Each tensor is then dense, or has dense blocks
+    that start that far apart; the padding between those is not copied.
 
     One side may be on the host and the other on a GPU. Pinned host memory is then used in stream
     order, after the call has returned. Between torch tensors it is kept alive for that long.
     """
-    _core.ops.swap_blocks(_threads(), src, dst, block_mapping)
+    if block_mapping is None:
+        block_size_in_bytes, block_mapping = None, block_size_in_bytes
+    _core.ops.swap_blocks(_threads(), src, dst, block_size_in_bytes, block_mapping)
     hold_if_pinned(src, dst)
     hold_if_pinned(dst, src)
 
@@ -191,7 +227,7 @@ def gather_pa_kv_cache(
         key, value: [tokens, heads, dim].
         seq_offset: The tokens to skip in each sequence, rounded down to whole blocks.
         cache_mode: With "PA_NZ", caches are [blocks, heads * dim / E, block_size, E], where E
-            elements make 32 bytes, and outputs are [tokens, heads * dim].
+            elements make 32 bytes, and outputs may also be [tokens, heads * dim].
     """
     tensors = key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset
     _core.ops.gather(_threads(), *tensors, is_seq_lens_cumsum, cache_mode)

@@ -45,9 +45,10 @@ def _register(
     fake: Callable[..., Any] = _no_result,
     *,
     replayable: bool = True,
+    overload: str | None = None,
 ) -> None:
     # This costs a sixth as much for each call as torch.library.custom_op.
-    name = run.__name__
+    name = run.__name__ if overload is None else f"{run.__name__}.{overload}"
     tags = () if replayable else (torch.Tag.cudagraph_unsafe,)
     _library.define(name + schema, tags=tags)  # type: ignore[no-untyped-call]
     for device in "CPU", "CUDA":
@@ -96,6 +97,11 @@ def _fake_set(output: Tensor, *args: Any) -> Tensor:
 _register(ops.reshape_and_cache, _SCATTER)
 _register(ops.reshape_and_cache_flash, _SCATTER)
 _register(
+    ops.concat_and_cache_mla,
+    "(Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping,"
+    " str kv_cache_dtype='auto', Tensor? scale=None) -> ()",
+)
+_register(
     ops.reconstruct_from_cache,
     "(Tensor key_cache, Tensor value_cache, Tensor slot_mapping, str kv_cache_dtype='auto',"
     " Tensor? k_scale=None, Tensor? v_scale=None, ScalarType? out_dtype=None) -> (Tensor, Tensor)",
@@ -106,6 +112,11 @@ _register(
     "(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()",
 )
 _register(ops.swap_blocks, "(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()")
+_register(
+    ops.swap_blocks,
+    "(Tensor src, Tensor(a!) dst, SymInt block_size_in_bytes, Tensor block_mapping) -> ()",
+    overload="sized",
+)
 _register(ops.gather_pa_kv_cache, _GATHER.format("(a!)", "(b!)") + " -> ()")
 _register(
     ops.gather_pa_kv_cache_functional, _GATHER.format("", "") + " -> (Tensor, Tensor)", _fake_gather

@@ -146,6 +146,14 @@ void scatter(const Threads& threads, bool flash, Any key, Any value, Any key_cac
            call.scale_or_one(v_scale, "v_scale"));
 }
 
+void concat_mla(const Threads& threads, Any kv_c, Any k_pe, Any kv_cache, Any slot_mapping,
+                Any kv_cache_dtype, Any scale) {
+  Call call("concat_and_cache_mla", threads);
+  call.run(ops::concat_and_cache_mla, call.in(kv_c, "kv_c"), call.in(k_pe, "k_pe"),
+           call.out(kv_cache, "kv_cache"), call.indexes(slot_mapping, "slot_mapping"),
+           call.text(kv_cache_dtype, "kv_cache_dtype"), call.scale_or_one(scale, "scale"));
+}
+
 nb::tuple reconstruct(const Threads& threads, Any key_cache, Any value_cache, Any slot_mapping,
                       Any kv_cache_dtype, Any k_scale, Any v_scale, Any out_dtype) {
   Call call("reconstruct_from_cache", threads);
@@ -186,10 +194,20 @@ void copy_listed_blocks(const Threads& threads, Any caches, Any block_mapping) {
            call.indexes(block_mapping, "block_mapping"));
 }
 
-void swap_blocks(const Threads& threads, Any src, Any dst, Any block_mapping) {
+constexpr auto kSwapBlocks = [](const auto&... arguments) { ops::swap_blocks(arguments...); };
+
+void swap_blocks(const Threads& threads, Any src, Any dst, Any block_size_in_bytes,
+                 Any block_mapping) {
   Call call("swap_blocks", threads);
-  call.run(ops::swap_blocks, call.in(src, "src"), call.out(dst, "dst"),
-           call.indexes(block_mapping, "block_mapping"));
+  const TensorView from = call.in(src, "src");
+  const MutableTensorView to = call.out(dst, "dst");
+  const TensorView pairs = call.indexes(block_mapping, "block_mapping");
+  if (block_size_in_bytes.is_none()) {
+    call.run(kSwapBlocks, from, to, pairs);
+  } else {
+    call.run(kSwapBlocks, from, to, call.integer(block_size_in_bytes, "block_size_in_bytes"),
+             pairs);
+  }
 }
 
 void gather(const Threads& threads, Any key_cache, Any value_cache, Any block_tables, Any seq_lens,
@@ -352,6 +370,7 @@ void bind_ops(nb::module_& module) {
   nb::module_ ops = module.def_submodule("ops");
   nb::class_<Threads>(ops, "Threads").def(nb::init<Any, Any>(), any("count"), any("torch_library"));
   define(ops, "scatter", scatter);
+  define(ops, "concat_mla", concat_mla);
   define(ops, "reconstruct", reconstruct);
   define(ops, "copy_blocks", copy_blocks);
   define(ops, "copy_listed_blocks", copy_listed_blocks);

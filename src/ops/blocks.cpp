@@ -1,7 +1,9 @@
 // vLLM's operators that copy whole blocks.
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -96,6 +98,39 @@ RowLayout<Void> byte_rows(const BasicTensorView<Void>& view) {
   return {view.data, DType::kUInt8, stride, 0, {0, 0, 1}};
 }
 
+/// The same elements, with the dimensions in the order in which they nest in memory.
+TensorView in_memory_order(TensorView view) {
+  std::vector<std::array<int64_t, 2>> axes(view.rank);
+  for (size_t i = 0; i < view.rank; ++i) axes[i] = {view.strides[i], view.shape[i]};
+  std::ranges::sort(axes, std::greater());
+  for (size_t i = 0; i < view.rank; ++i) {
+    view.strides[i] = axes[i][0];
+    view.shape[i] = axes[i][1];
+  }
+  return view;
+}
+
+/// A tensor's memory as uint8 [blocks, bytes], with blocks that start `pitch` bytes apart.
+template <class Void>
+BasicTensorView<Void> cut_into_blocks(Argument argument, const BasicTensorView<Void>& view,
+                                      int64_t pitch) {
+  check_view(argument, view);
+  const auto cut = [&](int64_t blocks, int64_t bytes) {
+    return BasicTensorView<Void>(view.data, DType::kUInt8, {blocks, bytes}, {pitch, 1})
+        .on(view.device);
+  };
+  const TensorView nested = in_memory_order(view);
+  const int64_t size = size_of(view.dtype);
+  const int64_t total = checked_mul(element_count(view), size, "a tensor size");
+  const bool padded = total > 0 && view.rank > 0 && pitch % size == 0 &&
+                      nested.strides[0] == pitch / size && total / nested.shape[0] < pitch;
+  require(is_dense_from(nested, padded ? 1 : 0), argument, " has shape ", shape_of(view),
+          " and strides ", Shape{{view.strides.data(), view.rank}},
+          "; it must be dense, or have dense blocks that start block_size_in_bytes = ", pitch,
+          " apart");
+  return padded ? cut(nested.shape[0], total / nested.shape[0]) : cut(total / pitch, pitch);
+}
+
 struct NamedCache {
   std::string name;
   const MutableTensorView* view;
@@ -172,9 +207,9 @@ void copy_within(std::vector<NamedCache> caches, const TensorView& block_mapping
 void copy_blocks(std::span<const MutableTensorView> key_caches,
                  std::span<const MutableTensorView> value_caches, const TensorView& block_mapping,
                  const Options& options) {
-  require(key_caches.size() == value_caches.size(), "copy_blocks: key_caches has ",
-          key_caches.size(), " tensors, but value_caches has ", value_caches.size(),
-          "; pass one of each for every layer");
+  require(value_caches.empty() || key_caches.size() == value_caches.size(),
+          "copy_blocks: key_caches has ", key_caches.size(), " tensors, but value_caches has ",
+          value_caches.size(), "; pass one of each for every layer, or no value_caches for MLA");
   std::vector<NamedCache> caches;
   list_caches("key_caches", key_caches, caches);
   list_caches("value_caches", value_caches, caches);
@@ -183,8 +218,6 @@ void copy_blocks(std::span<const MutableTensorView> key_caches,
 
 void copy_blocks(std::span<const MutableTensorView> caches, const TensorView& block_mapping,
                  const Options& options) {
-  require(caches.size() % 2 == 0, "copy_blocks: caches has ", caches.size(),
-          " tensors; pass keys, then values, for every layer");
   std::vector<NamedCache> named;
   list_caches("caches", caches, named);
   copy_within(std::move(named), block_mapping, options);
@@ -239,6 +272,15 @@ void swap_blocks(const TensorView& src, const MutableTensorView& dst,
     }
   }
   context.run(std::move(move), PairRoute{pairs.list, src.shape[0], dst.shape[0], within});
+}
+
+void swap_blocks(const TensorView& src, const MutableTensorView& dst, int64_t block_size_in_bytes,
+                 const TensorView& block_mapping, const Options& options) {
+  const std::string_view call = "swap_blocks";
+  check_at_least({call, "block_size_in_bytes"}, block_size_in_bytes, 1);
+  const TensorView from = cut_into_blocks({call, "src"}, src, block_size_in_bytes);
+  swap_blocks(from, cut_into_blocks({call, "dst"}, dst, block_size_in_bytes), block_mapping,
+              options);
 }
 
 }  // namespace pagedkv::ops

@@ -29,22 +29,46 @@ MovePart plain_part(Argument cache_name, const TensorView& cache, Argument out_n
           {n[2], 1, n[3]}};
 }
 
+/// A checked output as [tokens, heads * dim], if its strides allow that.
+std::optional<MutableTensorView> join_heads(const MutableTensorView& out) {
+  if (out.rank == 2) return out;
+  const auto& n = out.shape;
+  const auto& s = out.strides;
+  if (element_count(out) > 0 && n[1] > 1 && n[2] > 1 && s[1] != n[2] * s[2]) return std::nullopt;
+  return MutableTensorView(out.data, out.dtype, {n[0], checked_mul(n[1], n[2], "a token size")},
+                           {s[0], n[2] == 1 ? s[1] : s[2]});
+}
+
 MovePart nz_part(Argument cache_name, const TensorView& cache, Argument out_name,
                  const MutableTensorView& out) {
   check_rank(cache_name, cache, 4, "[blocks, heads * dim / E, block_size, E]");
-  check_rank(out_name, out, 2, "[tokens, heads * dim] in cache_mode 'PA_NZ'");
+  check_rank(out_name, out, out.rank == 2 ? 2 : 3, "[tokens, heads, dim] or [tokens, heads * dim]");
   const auto& n = cache.shape;
   const auto& s = cache.strides;
   const int64_t chunk = kNzChunkBytes / size_of(cache.dtype);
   require(n[3] == chunk, cache_name, " has shape ", shape_of(cache), "; in PA_NZ the last size of ",
           cache.dtype, " is E = ", chunk);
-  require(out.shape[1] % chunk == 0, out_name, " has heads * dim = ", out.shape[1],
+  const int64_t width = checked_mul(out.shape[1], out.rank == 2 ? 1 : out.shape[2], "a token size");
+  require(width % chunk == 0, out_name, " has heads * dim = ", width,
           "; PA_NZ needs a multiple of E = ", chunk);
-  check_shape(out_name, out, {out.shape[0], checked_mul(n[1], chunk, "a token size")},
-              "[tokens, heads * dim]");
-  return {{cache.data, cache.dtype, s[0], s[2], {0, s[1], s[3]}},
-          {out.data, out.dtype, 0, out.strides[0], {0, chunk * out.strides[1], out.strides[1]}},
-          {1, n[1], chunk}};
+  require(width / chunk == n[1], out_name, " has shape ", shape_of(out), ", but ", cache_name.name,
+          " holds heads * dim = ", checked_mul(n[1], chunk, "a token size"));
+  if (const auto joined = join_heads(out)) {
+    const int64_t step = joined->strides[1];
+    return {{cache.data, cache.dtype, s[0], s[2], {0, s[1], s[3]}},
+            {out.data, out.dtype, 0, out.strides[0], {0, chunk * step, step}},
+            {1, n[1], chunk}};
+  }
+  // A run of E elements has one stride, so it cannot go on into a head that lies elsewhere.
+  if (out.shape[2] % chunk != 0) {
+    check_dense_from(out_name, out, 1,
+                     concat("unless dim is a multiple of E = ", chunk, ", each token"));
+  }
+  const int64_t chunks = out.shape[2] / chunk;
+  const int64_t step = out.strides[2];
+  return {{cache.data, cache.dtype, s[0], s[2], {chunks * s[1], s[1], s[3]}},
+          {out.data, out.dtype, 0, out.strides[0], {out.strides[1], chunk * step, step}},
+          {out.shape[1], chunks, chunk}};
 }
 
 /// One count of tokens for each sequence; none if they are not on the host.

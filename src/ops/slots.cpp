@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -60,6 +61,12 @@ PagedRows<Void> paged_rows(const Half& half, const BasicTensorView<Void>& cache)
   return rows;
 }
 
+void check_token_rows(Argument name, const TensorView& tokens, int64_t slots) {
+  require(tokens.shape[0] >= slots, name, " has ", tokens.shape[0], " rows, but slot_mapping has ",
+          slots, " slots; pass a row for each");
+  check_dense_from(name, tokens, 1, "each token");
+}
+
 template <class Void>
 RowLayout<Void> token_rows(const Half& half, const BasicTensorView<Void>& tokens,
                            const RowAxes& shape, int64_t slots) {
@@ -72,9 +79,7 @@ RowLayout<Void> token_rows(const Half& half, const BasicTensorView<Void>& tokens
   require(tokens.shape[1] == shape[0] && dim == checked_mul(shape[1], shape[2], "a head size"),
           half.tokens, " has shape ", shape_of(tokens), ", but ", half.cache.name, " holds ",
           shape[0], " heads of dim ", shape[1] * shape[2]);
-  require(tokens.shape[0] >= slots, half.tokens, " has ", tokens.shape[0],
-          " rows, but slot_mapping has ", slots, " slots; pass a row for each");
-  check_dense_from(half.tokens, tokens, 1, "each token");
+  check_token_rows(half.tokens, tokens, slots);
   return {tokens.data, tokens.dtype, 0, tokens.strides[0], {dim, shape[2], 1}};
 }
 
@@ -86,42 +91,56 @@ std::optional<DType> float8_named(std::string_view call, std::string_view kv_cac
   return DType::kFloat8E5M2;
 }
 
-void check_types(const Half& half, const TensorView& tokens, const TensorView& cache,
-                 std::optional<DType> float8) {
+void check_types(Argument name, const TensorView& tokens, Argument cache_name,
+                 const TensorView& cache, std::optional<DType> float8) {
   if (float8) {
-    check_attention_dtype(half.tokens, tokens);
-    check_float8_storage(half.cache, cache, *float8);
+    check_attention_dtype(name, tokens);
+    check_float8_storage(cache_name, cache, *float8);
   } else {
-    require(tokens.dtype == cache.dtype, half.tokens, " has dtype ", tokens.dtype, ", but ",
-            half.cache.name, " has ", cache.dtype,
+    require(tokens.dtype == cache.dtype, name, " has dtype ", tokens.dtype, ", but ",
+            cache_name.name, " has ", cache.dtype,
             "; pass one type, or name the FP8 format in kv_cache_dtype");
   }
 }
 
-/// Checks that both caches have the same slots and that `slot_mapping` stays within them. Gives
-/// its entries if it is on the host.
 template <class Void>
-std::vector<int64_t> read_slots(std::string_view call, const Indexes& mapping,
-                                const PagedRows<Void>& key, const PagedRows<Void>& value) {
+void check_same_slots(std::string_view call, const PagedRows<Void>& key,
+                      const PagedRows<Void>& value) {
   require(key.blocks == value.blocks && key.block_size == value.block_size &&
               key.shape[0] == value.shape[0],
           call, ": key_cache has ", key.blocks, " blocks of ", key.block_size, " tokens and ",
           key.shape[0], " heads, but value_cache has ", value.blocks, " of ", value.block_size,
           " and ", value.shape[0], "; they must agree");
-  const int64_t capacity = checked_mul(key.blocks, key.block_size, "the number of slots");
-  if (!mapping.on_host()) return {};
-  std::vector<int64_t> slots(static_cast<size_t>(mapping.size()));
-  for (size_t i = 0; i < slots.size(); ++i) {
-    slots[i] = mapping(i);
+}
+
+/// The checked slots of `route`, if they are on the host. A GPU checks its own.
+std::vector<int64_t> read_slots(std::string_view call, const SlotRoute& route) {
+  const int64_t capacity = checked_mul(route.blocks, route.block_size, "the number of slots");
+  if (route.slots.on_gpu) return {};
+  std::vector<int64_t> slots(static_cast<size_t>(route.slots.shape[0]));
+  for (int64_t i = 0; i < std::ssize(slots); ++i) {
+    slots[i] = route.slots(i);
     require(slots[i] < capacity, call, ": slot_mapping[", i, "] is ", slots[i],
-            ", but the caches have ", capacity, " slots (", key.blocks, " blocks of ",
-            key.block_size, ")");
+            ", but the caches have ", capacity, " slots (", route.blocks, " blocks of ",
+            route.block_size, ")");
+  }
+  if (const auto repeat = route.storing ? find_repeat(slots) : std::nullopt) {
+    fail(call, ": slot_mapping[", repeat->second, "] is ", slots[repeat->second],
+         ", as is slot_mapping[", repeat->first, "]; give each token its own slot, or -1");
   }
   return slots;
 }
 
 RowPlace place_of(int64_t slot, int64_t block_size) {
   return {slot / block_size, slot % block_size};
+}
+
+void add_stores(std::span<const int64_t> slots, int64_t block_size, Move& move) {
+  move.runs.reserve(slots.size());
+  for (int64_t token = 0; const int64_t slot : slots) {
+    if (slot >= 0) move.add({{0, token}, place_of(slot, block_size), 1});
+    ++token;
+  }
 }
 
 struct Scatter {
@@ -142,16 +161,14 @@ void scatter(const Scatter& how, const TensorView& key, const TensorView& value,
   const auto k_rows = paged_rows(k, key_cache);
   const auto v_rows = paged_rows(v, value_cache);
   const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
-  const std::vector<int64_t> slots = read_slots(call, mapping, k_rows, v_rows);
-  if (const auto repeat = find_repeat(slots)) {
-    fail(call, ": slot_mapping[", repeat->second, "] is ", slots[repeat->second],
-         ", as is slot_mapping[", repeat->first, "]; give each token its own slot, or -1");
-  }
+  check_same_slots(call, k_rows, v_rows);
+  const SlotRoute route{mapping.list(), k_rows.blocks, k_rows.block_size, true};
+  const std::vector<int64_t> slots = read_slots(call, route);
 
   const auto part = [&](const Half& half, const TensorView& tokens, const TensorView& cache,
                         const PagedRows<void>& rows, const Scale& scale) {
     MovePart made{token_rows(half, tokens, rows.shape, mapping.size()), rows.layout, rows.shape};
-    check_types(half, tokens, cache, float8);
+    check_types(half.tokens, tokens, half.cache, cache, float8);
     if (float8) {
       made.to.dtype = *float8;
       made.scaling = Scaling::kDivide;
@@ -165,17 +182,13 @@ void scatter(const Scatter& how, const TensorView& key, const TensorView& value,
                      {{"key", key}, {"value", value}});
 
   if (context.is_cpu()) {
-    move.runs.reserve(slots.size());
-    for (int64_t token = 0; const int64_t slot : slots) {
-      if (slot >= 0) move.add({{0, token}, place_of(slot, k_rows.block_size), 1});
-      ++token;
-    }
+    add_stores(slots, route.block_size, move);
     if (how.key_layout != Layout::kFlash) {
       // The tokens of an x-split block share cache lines, so they should be written together.
       std::ranges::sort(move.runs, {}, [](const RowRun& run) { return run.to.block; });
     }
   }
-  context.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, true});
+  context.run(std::move(move), route);
 }
 
 }  // namespace
@@ -197,6 +210,48 @@ void reshape_and_cache_flash(const TensorView& key, const TensorView& value,
           value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale, options);
 }
 
+void concat_and_cache_mla(const TensorView& kv_c, const TensorView& k_pe,
+                          const MutableTensorView& kv_cache, const TensorView& slot_mapping,
+                          std::string_view kv_cache_dtype, const Scale& scale,
+                          const Options& options) {
+  const std::string_view call = "concat_and_cache_mla";
+  const Argument cache{call, "kv_cache"};
+  CallContext context(call, {cache.name, kv_cache}, options);
+  const auto float8 = float8_named(call, kv_cache_dtype);
+  check_rank({call, "kv_c"}, kv_c, 2, "[tokens, lora]");
+  check_rank({call, "k_pe"}, k_pe, 2, "[tokens, rope]");
+  check_rank(cache, kv_cache, 3, "[blocks, block_size, lora + rope]");
+  const auto& n = kv_cache.shape;
+  const auto& s = kv_cache.strides;
+  require(n[2] - kv_c.shape[1] == k_pe.shape[1], cache, " holds tokens of size ", n[2],
+          ", but kv_c has ", kv_c.shape[1], " and k_pe ", k_pe.shape[1],
+          "; they must add up to that");
+  check_dense_from(cache, kv_cache, 2, "the last dimension");
+  const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
+  const SlotRoute route{mapping.list(), n[0], n[1], true};
+  const std::vector<int64_t> slots = read_slots(call, route);
+
+  const auto part = [&](Argument name, const TensorView& tokens, int64_t column) {
+    check_token_rows(name, tokens, mapping.size());
+    check_types(name, tokens, cache, kv_cache, float8);
+    // An empty cache may have no data to point into.
+    void* first = element_count(kv_cache) > 0 ? address(kv_cache, 0, 0, column) : nullptr;
+    MovePart made{{tokens.data, tokens.dtype, 0, tokens.strides[0], {0, 0, 1}},
+                  {first, float8.value_or(kv_cache.dtype), s[0], s[1], {0, 0, 1}},
+                  {1, 1, tokens.shape[1]}};
+    if (float8) {
+      made.scaling = Scaling::kDivide;
+      context.read_scales("scale", scale, made);
+    }
+    return made;
+  };
+  Move move{{part({call, "kv_c"}, kv_c, 0), part({call, "k_pe"}, k_pe, kv_c.shape[1])}};
+  context.check_data({{cache.name, kv_cache}}, {{"kv_c", kv_c}, {"k_pe", k_pe}});
+
+  if (context.is_cpu()) add_stores(slots, route.block_size, move);
+  context.run(std::move(move), route);
+}
+
 void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value_cache,
                             const TensorView& slot_mapping, const MutableTensorView& key,
                             const MutableTensorView& value, std::string_view kv_cache_dtype,
@@ -209,12 +264,14 @@ void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value
   const auto k_rows = paged_rows(k, key_cache);
   const auto v_rows = paged_rows(v, value_cache);
   const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
-  const std::vector<int64_t> slots = read_slots(call, mapping, k_rows, v_rows);
+  check_same_slots(call, k_rows, v_rows);
+  const SlotRoute route{mapping.list(), k_rows.blocks, k_rows.block_size, false};
+  const std::vector<int64_t> slots = read_slots(call, route);
 
   const auto part = [&](const Half& half, const MutableTensorView& tokens, const TensorView& cache,
                         const PagedRows<const void>& rows, const Scale& scale) {
     MovePart made{rows.layout, token_rows(half, tokens, rows.shape, mapping.size()), rows.shape};
-    check_types(half, tokens, cache, float8);
+    check_types(half.tokens, tokens, half.cache, cache, float8);
     if (float8) {
       made.from.dtype = *float8;
       made.scaling = Scaling::kMultiply;
@@ -237,7 +294,7 @@ void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value
     }
     std::ranges::sort(move.runs, {}, [](const RowRun& run) { return run.from.block; });
   }
-  context.run(std::move(move), SlotRoute{mapping.list(), k_rows.blocks, k_rows.block_size, false});
+  context.run(std::move(move), route);
 }
 
 }  // namespace pagedkv::ops

@@ -23,9 +23,10 @@ def sample_arguments():
             *(r(3, 2, 8), r(3, 2, 8), ints(2, 4, 2, 8), ints(2, 2, 4, 8).swapaxes(1, 2)),
             *(slots, "fp8", *scales),
         ),
+        "concat_and_cache_mla": (r(3, 8), r(3, 2), ints(2, 4, 10), slots, "fp8", scales[0]),
         "reconstruct_from_cache": (ints(2, 2, 2, 4, 4), ints(2, 2, 6, 4), slots, "fp8", *scales),
         "copy_blocks": ([r(3, 4), r(3, 2)], [r(3, 5), r(3, 1)], t([[0, 2]])),
-        "swap_blocks": (r(3, 4), r(2, 4), t([[2, 0]])),
+        "swap_blocks": (r(3, 4), r(8), 16, t([[2, 0]])),
         "gather_pa_kv_cache": gather,
         "gather_pa_kv_cache_functional": (*gather[:4], r(9, 2, 8), r(9, 2, 4), t([4, 0])),
         "append_paged_kv_cache_for_mla": (

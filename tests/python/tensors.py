@@ -6,6 +6,11 @@ import torch
 import pagedkv
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [
+    *FLOATS,
+    *(torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+]
 FLOAT8 = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -24,6 +29,10 @@ def noise(shape, dtype):
     count = torch.Size(shape).numel()
     words = torch.empty(count * dtype.itemsize // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
     return words.view(dtype)[:count].view(shape)
+
+
+def half(*shape):
+    return noise(shape, torch.float16)
 
 
 def assert_same_bits(actual, expected):

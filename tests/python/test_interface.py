@@ -65,10 +65,12 @@ CALLS = {
     "merge_states": "outs, lses",
     "ops.reshape_and_cache": f"{_SCATTER}, {_SCALES}",
     "ops.reshape_and_cache_flash": f"{_SCATTER}, {_SCALES}",
+    "ops.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype='auto', "
+    "scale=None",
     "ops.reconstruct_from_cache": f"key_cache, value_cache, slot_mapping, {_SCALES}, "
     "out_dtype=None",
     "ops.copy_blocks": "key_caches, value_caches, block_mapping=None",
-    "ops.swap_blocks": "src, dst, block_mapping",
+    "ops.swap_blocks": "src, dst, block_size_in_bytes=None, block_mapping=None",
     "ops.gather_pa_kv_cache": _GATHER,
     "ops.gather_pa_kv_cache_functional": _GATHER,
     "ops.append_paged_kv_cache_for_mla": "compressed_kv, k_pe, num_contexts, "

@@ -17,11 +17,44 @@ from pagedkv import ops
 
 @pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"synchronize"}))
 def test_operator_passes_opcheck_and_has_the_python_signature(name):
-    operator = getattr(torch.ops.pagedkv, name).default
+    forms = getattr(torch.ops.pagedkv, name)
+    operator = forms.sized if name == "swap_blocks" else forms.default
     assert set(torch.library.opcheck(operator, sample_arguments()[name]).values()) == {"SUCCESS"}
     assert operator.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA)
     parameters = inspect.signature(getattr(ops, name)).parameters
     assert [argument.name for argument in operator._schema.arguments] == list(parameters)
+
+
+def test_swap_without_a_size_keeps_its_schema():
+    operator = torch.ops.pagedkv.swap_blocks.default
+    assert str(operator._schema) == (
+        "pagedkv::swap_blocks(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()"
+    )
+    arguments = torch.randn(3, 4), torch.randn(2, 4), torch.tensor([[2, 0]])
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+    assert operator.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA)
+
+
+def test_a_latent_cache_is_written_copied_and_swapped_in_one_graph_for_any_size():
+    def engine(cache, kv_c, k_pe, slots, pairs):
+        torch.ops.pagedkv.concat_and_cache_mla(kv_c, k_pe, cache, slots)
+        torch.ops.pagedkv.copy_blocks([cache], [], pairs)
+        by_shape, by_size = torch.zeros_like(cache), cache.new_zeros(cache.numel())
+        torch.ops.pagedkv.swap_blocks(cache, by_shape, pairs.flip(1))
+        torch.ops.pagedkv.swap_blocks(cache, by_size, 4 * cache.stride(0), pairs.flip(1))
+        return by_shape, by_size
+
+    lone = [torch.randn(3, 2, 5)], [], torch.tensor([[0, 2]])
+    assert set(torch.library.opcheck(torch.ops.pagedkv.copy_blocks, lone).values()) == {"SUCCESS"}
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(engine, backend=counter, fullgraph=True, dynamic=True)
+    for lora in 7, 12:
+        cache, kv_c, k_pe = torch.zeros(3, 4, lora + 5), torch.randn(4, lora), torch.randn(4, 5)
+        expected = torch.zeros_like(cache)
+        expected[0] = torch.cat([kv_c, k_pe], dim=1)
+        for result in compiled(cache, kv_c, k_pe, torch.arange(4), torch.tensor([[0, 2]])):
+            assert torch.equal(result.view_as(cache), expected)
+    assert counter.frame_count == 1
 
 
 def test_every_operator_runs_in_one_compiled_graph():

@@ -50,6 +50,34 @@ TEST_F(Blocks, CopyWithinManyCachesOfDifferentSizes) {
   }
 }
 
+TEST_F(Blocks, CopyWithinALoneLatentCache) {
+  Array& cache = data(DType::kBFloat16, {5, 72}, 8);
+  const Ints pairs{4, 0, 4, 2};
+  const Array& mapping = indexes(pairs);
+  expect_pairs(cache, cache, pairs);
+  check(copying({&cache}, mapping));
+  check([&](const ops::Options& options) {
+    ops::copy_blocks({&cache.view, 1}, {}, mapping.view, options);
+  });
+}
+
+TEST_F(Blocks, SwapBySizeInBytes) {
+  for (const int64_t size : {7, 48}) {
+    clear();
+    const Array& src = data(DType::kFloat16, {4, 6, 5}, 0, 0, {0, 2, 1});
+    Array& dst = data(DType::kUInt8, {size * 3 + 2});
+    std::memcpy(dst.expected.data(), &src.before[4 * size], size);
+    const auto swap = [&](const Ints& pairs) -> Call {
+      return [&, mapping = &indexes(pairs)](const ops::Options& options) {
+        ops::swap_blocks(src.view, dst.view, size, mapping->view, options);
+      };
+    };
+    check_fault(swap({4, 0, 1, 3}), "block_mapping[1] has destination 3, but there are 3 blocks");
+    std::memcpy(&dst.expected[2 * size], &src.before[size], size);
+    check(swap({4, 0, 1, 2}));
+  }
+}
+
 TEST_F(Blocks, MoreTilesThanAGridHasBlocks) {
   // Bytes that cannot be taken several at once, in rows just wider than a tile.
   constexpr int64_t kPairs = 36000;
@@ -212,6 +240,26 @@ TEST_F(Gather, EveryKindOfLengthAndLayout) {
     SCOPED_TRACE(i);
     check(make(cases[i]));
   }
+}
+
+TEST_F(Gather, NzIntoOutputsThatKeepTheirHeads) {
+  const Array& cache = data(DType::kFloat16, {3, 6, 2, 16});
+  // The heads of the keys lie apart, and those of the values end inside a run of 16.
+  Array& key = data(DType::kFloat16, {3, 3, 32}, 8, 0, {1, 0, 2});
+  Array& value = data(DType::kFloat16, {3, 8, 12}, 8);
+  const Ints blocks{2, 0};
+  const Array& table = indexes(blocks, DType::kInt32, {1, 2});
+  const Array& lengths = indexes({3});
+  for (Array* out : {&key, &value}) {
+    for_each_index({3, out->size(1), out->size(2)}, [&](const Ints& i) {
+      const int64_t f = i[1] * out->size(2) + i[2];
+      out->expect(i, cache, {blocks[i[0] / 2], f / 16, i[0] % 2, f % 16});
+    });
+  }
+  check([&](const ops::Options& options) {
+    ops::gather_pa_kv_cache(cache.view, cache.view, table.view, lengths.view, key.view, value.view,
+                            {}, false, "PA_NZ", options);
+  });
 }
 
 TEST_F(Gather, BadLengthsWriteNothing) {
