@@ -519,7 +519,7 @@ typedef struct pagedkv_executor_callbacks {
   void (*destroy)(void* context);
 } pagedkv_executor_callbacks;
 
-/// An executor that calls yours, for `pagedkv_cache_options`.
+/// An executor that calls yours, for `pagedkv_cache_options` and `pagedkv_ops_options`.
 PAGEDKV_API pagedkv_status pagedkv_executor_create(const pagedkv_executor_callbacks* callbacks,
                                                    pagedkv_executor** executor);
 

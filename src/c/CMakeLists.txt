@@ -1,5 +1,5 @@
-pagedkv_add_sources(arguments.cpp boundary.cpp cache.cpp callbacks.cpp info.cpp options.cpp
-                    sequence.cpp step.cpp tensors.cpp)
+pagedkv_add_sources(arguments.cpp boundary.cpp cache.cpp callbacks.cpp info.cpp ops.cpp
+                    options.cpp sequence.cpp step.cpp tensors.cpp)
 # This one names ValkeyStore. Joined with the others, it would make every C program need hiredis.
 target_sources(pagedkv_objects PRIVATE store.cpp)
 

@@ -23,13 +23,6 @@ Accept to_accept(const pagedkv_accept& accept) {
           .indexes = array(accept.indexes, accept.count, "indexes")};
 }
 
-std::vector<TensorView> to_views(const DLTensor* tensors, int64_t count, const char* name) {
-  std::vector<TensorView> views;
-  for (const DLTensor& tensor : array(tensors, count, name))
-    views.emplace_back(to_view(&tensor, name));
-  return views;
-}
-
 }  // namespace
 
 void pagedkv_step_destroy(pagedkv_step* step) { delete step; }

@@ -44,13 +44,6 @@ constexpr auto kDTypes = std::to_array<Match>({
     {kBool, 8, DType::kBool},
 });
 
-Device to_device(const DLDevice& device, const char* name) {
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
-  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
-  throw Misuse(std::string(name) + " has device_type " + to_string(device.device_type) +
-               "; pass it on kDLCPU (1), kDLCUDA (2) or kDLCUDAHost (3)");
-}
-
 void* first_element(const DLTensor& tensor, const char* name) {
   if (tensor.data == nullptr) return nullptr;  // An offset must not hide that there is no data.
   const auto base = reinterpret_cast<uintptr_t>(tensor.data);
@@ -62,6 +55,13 @@ void* first_element(const DLTensor& tensor, const char* name) {
 }
 
 }  // namespace
+
+Device to_device(const DLDevice& device, const char* name) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+  throw Misuse(std::string(name) + " has device_type " + to_string(device.device_type) +
+               "; pass it on kDLCPU (1), kDLCUDA (2) or kDLCUDAHost (3)");
+}
 
 DType to_dtype(DLDataType dtype, const char* name) {
   if (dtype.lanes != 1) {

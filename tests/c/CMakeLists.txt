@@ -8,14 +8,15 @@ pagedkv_add_test(c_tests
   cpp_interface_test.cpp
   fixtures.cpp
   hosts_test.cpp
+  ops_test.cpp
 )
 set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_definitions(c_tests PRIVATE PAGEDKV_TEST_VALKEY=$<BOOL:${PAGEDKV_VALKEY}>)
 set_source_files_properties(binary_interface.c PROPERTIES COMPILE_OPTIONS
   "-pedantic-errors;-Werror;-Wstrict-prototypes")
 
-# The header alone, as the oldest C++ that DLPack's allows.
-file(CONFIGURE OUTPUT header.cpp CONTENT "#include <pagedkv/pagedkv_c.h>\n")
+# The headers alone, as the oldest C++ that DLPack's allows.
+file(CONFIGURE OUTPUT header.cpp CONTENT "#include <pagedkv/pagedkv_c.h>\n#include <pagedkv/ops_c.h>\n")
 add_library(c_header_as_cpp11 OBJECT ${CMAKE_CURRENT_BINARY_DIR}/header.cpp)
 target_include_directories(c_header_as_cpp11 PRIVATE
   $<TARGET_PROPERTY:pagedkv,INTERFACE_INCLUDE_DIRECTORIES>)

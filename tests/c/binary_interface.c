@@ -1,6 +1,7 @@
 // The binary interface, which is permanent. This file, in strict C99, stops compiling or linking
 // when a constant, a field or a function changes. Lines may be added, and a struct's size may rise
 // with new fields at its end; nothing else here may ever change.
+#include <pagedkv/ops_c.h>
 #include <pagedkv/pagedkv_c.h>
 #include <stddef.h>
 
@@ -288,3 +289,23 @@ FUNCTION(pagedkv_status, pagedkv_record_get_metadata,
 FUNCTION(pagedkv_status, pagedkv_record_get_tensor,
          (const pagedkv_record*, int64_t, pagedkv_record_tensor*));
 FUNCTION(pagedkv_status, pagedkv_get_build_info, (pagedkv_build_info*));
+
+STRUCT(ops_options, 24);
+FIELD(ops_options, 0, int64_t, struct_size);
+FIELD(ops_options, 8, pagedkv_executor*, executor);
+FIELD(ops_options, 16, void*, stream);
+
+FUNCTION(pagedkv_status, pagedkv_ops_synchronize, (DLDevice, void*));
+FUNCTION(pagedkv_status, pagedkv_ops_reshape_and_cache,
+         (const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*,
+          const char*, const DLTensor*, const DLTensor*, const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_reshape_and_cache_flash,
+         (const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*,
+          const char*, const DLTensor*, const DLTensor*, const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_concat_and_cache_mla,
+         (const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*, const char*,
+          const DLTensor*, const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_copy_blocks,
+         (const DLTensor*, int64_t, const DLTensor*, const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_swap_blocks,
+         (const DLTensor*, const DLTensor*, int64_t, const DLTensor*, const pagedkv_ops_options*));

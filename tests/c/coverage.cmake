@@ -1,6 +1,8 @@
-# Every name in the C header is pinned in binary_interface.c, and every function is called by a test.
+# Every name in the C headers is pinned in binary_interface.c, and every function is called by a test.
 set(here ${CMAKE_CURRENT_LIST_DIR})
 file(READ ${here}/../../include/pagedkv/pagedkv_c.h header)
+file(READ ${here}/../../include/pagedkv/ops_c.h operators)
+string(APPEND header "${operators}")
 string(REGEX REPLACE "//[^\n]*" "" header "${header}")
 file(READ ${here}/binary_interface.c pinned)
 file(GLOB sources ${here}/*.cpp ${here}/*.h)

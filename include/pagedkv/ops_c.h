@@ -1,0 +1,98 @@
+// The operators in C99: stateless calls on paged tensors that the caller owns, under vLLM's names.
+// The rules of pagedkv_c.h for errors, structs and tensors hold here too.
+//
+// Indexes are int32 or int64. A bad shape, type, index or scale is refused before anything is
+// written, as is an output that overlaps itself or another tensor of the call. A call whose device
+// or executor fails may have written a part of its output.
+//
+// Devices. A call runs where its data lies, which is one device. On a GPU it only enqueues work on
+// the stream, and tensors must stay as they are until that is done. Indexes and scales may then lie
+// on the host, where they are read before the call returns, or on that GPU, where they are checked
+// as the work runs: see `pagedkv_ops_synchronize`.
+//
+// Threads. Calls may overlap unless one writes what another reads or writes.
+#pragma once
+
+#include <stdint.h>
+
+#include "pagedkv/export.h"
+#include "pagedkv/pagedkv_c.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Running ----
+
+/// How a call is run. Each kind of device ignores the other's field.
+typedef struct pagedkv_ops_options {
+  int64_t struct_size;
+  pagedkv_executor* executor;  ///< For the CPU. By default the pool that all caches share.
+  void* stream;                ///< For a GPU: one of its `cudaStream_t`, or the default stream.
+} pagedkv_ops_options;
+
+/// Waits for the work on `stream`, then reports bad input that operators have met on `device`. On
+/// the CPU it does nothing. A kernel skips what a bad slot, block or scale would have moved, and
+/// leaves a mix of both contents in a slot or block that is written twice, or written and read.
+/// Errors: PAGEDKV_INVALID_ARGUMENT if any of that has happened since the last report, on any
+/// stream. An operator that finds such a fault waiting reports it too, and enqueues nothing.
+PAGEDKV_API pagedkv_status pagedkv_ops_synchronize(DLDevice device, void* stream);
+
+// ---- Writing tokens ----
+//
+// `slot_mapping`, [tokens], gives each token block * block_size + offset. A negative slot skips its
+// token, and rows past the last slot are ignored. No slot may be named twice.
+//
+// `kv_cache_dtype` is NULL or "auto" for a bit copy. With "fp8", "fp8_e4m3" or "fp8_e5m2", x /
+// scale is rounded to nearest even, saturated, and stored in uint8 or the matching float8 type. A
+// scale is NULL for 1, or a float32 tensor of one positive, finite value; `k_scale` and `v_scale`
+// may also have one for each head.
+
+/// Scatters `key` and `value`, [tokens, heads, dim], to x-split caches: [blocks, heads, dim / x,
+/// block_size, x] for keys and [blocks, heads, dim, block_size] for values.
+PAGEDKV_API pagedkv_status pagedkv_ops_reshape_and_cache(
+    const DLTensor* key, const DLTensor* value, const DLTensor* key_cache,
+    const DLTensor* value_cache, const DLTensor* slot_mapping, const char* kv_cache_dtype,
+    const DLTensor* k_scale, const DLTensor* v_scale, const pagedkv_ops_options* options);
+
+/// The same for caches of shape [blocks, block_size, heads, dim]. Their strides are followed, so
+/// HND storage is passed as a permuted view.
+PAGEDKV_API pagedkv_status pagedkv_ops_reshape_and_cache_flash(
+    const DLTensor* key, const DLTensor* value, const DLTensor* key_cache,
+    const DLTensor* value_cache, const DLTensor* slot_mapping, const char* kv_cache_dtype,
+    const DLTensor* k_scale, const DLTensor* v_scale, const pagedkv_ops_options* options);
+
+/// Stores each token's `kv_c`, [tokens, lora], and then its `k_pe`, [tokens, rope], in its slot of
+/// a latent cache, [blocks, block_size, lora + rope].
+PAGEDKV_API pagedkv_status pagedkv_ops_concat_and_cache_mla(
+    const DLTensor* kv_c, const DLTensor* k_pe, const DLTensor* kv_cache,
+    const DLTensor* slot_mapping, const char* kv_cache_dtype, const DLTensor* scale,
+    const pagedkv_ops_options* options);
+
+// ---- Copying blocks ----
+//
+// `block_mapping`, [pairs, 2] or flat, gives a source and a destination for each pair. No block
+// that is written may be written or read by another pair.
+
+/// Copies each source to its destination within each of `count` caches: keys, values or latents,
+/// in any order. Each is [blocks, ...], with dense blocks of any size and type.
+PAGEDKV_API pagedkv_status pagedkv_ops_copy_blocks(const DLTensor* caches, int64_t count,
+                                                   const DLTensor* block_mapping,
+                                                   const pagedkv_ops_options* options);
+
+/// A one-way copy of blocks from `src` to `dst`. If `block_size_in_bytes` is 0, both are
+/// [blocks, ...] with dense blocks of one size and type. Otherwise block i starts i times that far
+/// into a tensor's memory, whatever its type, its shape and the order of its dimensions. Each is
+/// then dense, or has dense blocks that start that far apart; their padding is not copied.
+///
+/// One may be on the host and the other on a GPU; unless the host's is pinned, the call may then
+/// wait for the stream. `block_mapping` must be on the host if either of the two is, or if they
+/// overlap without being the same view.
+PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DLTensor* dst,
+                                                   int64_t block_size_in_bytes,
+                                                   const DLTensor* block_mapping,
+                                                   const pagedkv_ops_options* options);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif

@@ -1,0 +1,204 @@
+// The operators through C, on examples that are small enough to work out by hand.
+#include <pagedkv/ops_c.h>
+
+#include <array>
+#include <functional>
+#include <numeric>
+#include <type_traits>
+#include <utility>
+
+#include "c/fixtures.h"
+
+namespace pagedkv::test::c {
+namespace {
+
+/// A dense tensor of int64 or uint8. Elements that are not given are 0.
+template <class T>
+class Integers {
+ public:
+  explicit Integers(Ints shape, std::vector<T> given = {})
+      : values(std::move(given)), shape_(std::move(shape)) {
+    values.resize(std::accumulate(shape_.begin(), shape_.end(), size_t{1}, std::multiplies()));
+    tensor_ = {values.data(),
+               {kDLCPU, 0},
+               static_cast<int32_t>(shape_.size()),
+               {std::is_signed_v<T> ? kDLInt : kDLUInt, 8 * sizeof(T), 1},
+               shape_.data(),
+               nullptr,
+               0};
+  }
+  Integers(const Integers&) = delete;
+
+  operator const DLTensor*() const { return &tensor_; }
+
+  std::vector<T> values;
+
+ private:
+  Ints shape_;
+  DLTensor tensor_{};
+};
+
+using Indexes = Integers<int64_t>;
+using Codes = Integers<uint8_t>;
+using Bytes = std::vector<uint8_t>;
+
+Values one_to(int64_t last) {
+  Values values(last);
+  std::iota(values.begin(), values.end(), 1);
+  return values;
+}
+
+TEST(COperators, TokensGoToTheirSlotsInEachLayout) {
+  const Floats key({3, 1, 4}, one_to(12));
+  const Floats value({3, 1, 2}, {-1, -2, -3, -4, -5, -6});
+  const Indexes slots({3}, {3, -1, 0});
+
+  const Floats split_keys({2, 1, 2, 2, 2}, Values(16));
+  const Floats split_values({2, 1, 2, 2}, Values(8));
+  ASSERT_OK(pagedkv_ops_reshape_and_cache(key, value, split_keys, split_values, slots, nullptr,
+                                          nullptr, nullptr, nullptr));
+  EXPECT_EQ(split_keys.values(), (Values{9, 10, 0, 0, 11, 12, 0, 0, 0, 0, 1, 2, 0, 0, 3, 4}));
+  EXPECT_EQ(split_values.values(), (Values{-5, 0, -6, 0, 0, -1, 0, -2}));
+
+  const Floats keys({2, 2, 1, 4}, Values(16));
+  const Floats values({2, 2, 1, 2}, Values(8));
+  ASSERT_OK(pagedkv_ops_reshape_and_cache_flash(key, value, keys, values, slots, "auto", nullptr,
+                                                nullptr, nullptr));
+  EXPECT_EQ(keys.values(), (Values{9, 10, 11, 12, 0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4}));
+  EXPECT_EQ(values.values(), (Values{-5, -6, 0, 0, 0, 0, -1, -2}));
+
+  const Floats latents({2, 2, 3}, Values(12));
+  ASSERT_OK(pagedkv_ops_concat_and_cache_mla(Floats({3, 2}, one_to(6)), Floats({3, 1}, {7, 8, 9}),
+                                             latents, slots, nullptr, nullptr, nullptr));
+  EXPECT_EQ(latents.values(), (Values{5, 6, 9, 0, 0, 0, 0, 0, 0, 1, 2, 7}));
+}
+
+TEST(COperators, EachScaleDividesItsOwnTensor) {
+  // In E4M3, 0x38 is 1, and doubling adds 8. In E5M2, 0x3C is 1, and doubling adds 4.
+  const Floats token({1, 2, 1}, {1, -2});
+  const Indexes slot({1});
+  const Floats half({}, {0.5});
+  const Floats each_head({2}, {1, 4});
+  Codes keys({1, 1, 2, 1});
+  Codes values({1, 1, 2, 1});
+  ASSERT_OK(pagedkv_ops_reshape_and_cache_flash(token, token, keys, values, slot, "fp8", half,
+                                                each_head, nullptr));
+  EXPECT_EQ(keys.values, (Bytes{0x40, 0xC8}));
+  EXPECT_EQ(values.values, (Bytes{0x38, 0xB0}));
+
+  Codes split_keys({1, 2, 1, 1, 1});
+  Codes split_values({1, 2, 1, 1});
+  ASSERT_OK(pagedkv_ops_reshape_and_cache(token, token, split_keys, split_values, slot, "fp8_e5m2",
+                                          nullptr, half, nullptr));
+  EXPECT_EQ(split_keys.values, (Bytes{0x3C, 0xC0}));
+  EXPECT_EQ(split_values.values, (Bytes{0x40, 0xC4}));
+
+  Codes latents({1, 1, 2});
+  ASSERT_OK(pagedkv_ops_concat_and_cache_mla(Floats({1, 1}, {1}), Floats({1, 1}, {-2}), latents,
+                                             slot, "fp8_e4m3", half, nullptr));
+  EXPECT_EQ(latents.values, (Bytes{0x40, 0xC8}));
+}
+
+TEST(COperators, BlocksAreCopiedWithinAnyNumberOfCaches) {
+  const Floats keys({3, 2}, one_to(6));
+  const Floats values({3, 1}, {7, 8, 9});
+  const std::array caches{keys.tensor, values.tensor};
+  ASSERT_OK(pagedkv_ops_copy_blocks(caches.data(), 2, Indexes({1, 2}, {0, 2}), nullptr));
+  ASSERT_OK(pagedkv_ops_copy_blocks(values, 1, Indexes({2}, {1, 0}), nullptr));
+  ASSERT_OK(pagedkv_ops_copy_blocks(nullptr, 0, Indexes({2}, {0, 1}), nullptr));
+  EXPECT_EQ(keys.values(), (Values{1, 2, 3, 4, 1, 2}));
+  EXPECT_EQ(values.values(), (Values{8, 8, 7}));
+}
+
+TEST(COperators, BlocksAreSwappedByShapeOrBySize) {
+  const Floats src({3, 2}, one_to(6));
+  const Floats dst({2, 2}, Values(4));
+  const Indexes pairs({2, 2}, {2, 0, 0, 1});
+  ASSERT_OK(pagedkv_ops_swap_blocks(src, dst, 0, pairs, nullptr));
+  EXPECT_EQ(dst.values(), (Values{5, 6, 1, 2}));
+  ASSERT_OK(pagedkv_ops_swap_blocks(src, dst, sizeof(float), pairs, nullptr));
+  EXPECT_EQ(dst.values(), (Values{3, 1, 1, 2}));
+}
+
+TEST(COperators, EveryOperatorRunsOnTheGivenExecutor) {
+  int calls = 0;
+  const pagedkv_executor_callbacks callbacks{
+      sizeof callbacks, &calls,
+      [](void* counter, int64_t count, pagedkv_task_fn task, void* context) {
+        ++*static_cast<int*>(counter);
+        for (int64_t i = count; i-- > 0;) task(context, i);
+      },
+      nullptr};
+  Executor executor;
+  ASSERT_OK(pagedkv_executor_create(&callbacks, executor.out()));
+  auto options = sized<pagedkv_ops_options>();
+  options.executor = executor;
+
+  constexpr int64_t kWide = 1 << 17;  // Enough work to be worth threads.
+  const Values rows = one_to(2 * kWide);
+  const Floats tokens({2, 1, kWide}, rows);
+  const Floats flat({2, kWide}, rows);
+  const Indexes slots({2}, {0, 1});
+  const Indexes pairs({2, 2}, {0, 2, 1, 3});
+  const auto expect_threads = [&](pagedkv_status status, const Floats& written, int64_t first) {
+    EXPECT_OK(status);
+    EXPECT_GT(std::exchange(calls, 0), 0);
+    const Values found = written.values();
+    EXPECT_TRUE(agree(std::span(found).subspan(first, rows.size()), rows));
+  };
+  const Floats keys({4, 1, 1, kWide});
+  const Floats values({4, 1, 1, kWide});
+  expect_threads(pagedkv_ops_reshape_and_cache_flash(tokens, tokens, keys, values, slots, nullptr,
+                                                     nullptr, nullptr, &options),
+                 keys, 0);
+  expect_threads(pagedkv_ops_copy_blocks(keys, 1, pairs, &options), keys, 2 * kWide);
+  const Floats split({2, 1, 1, 1, kWide});
+  expect_threads(pagedkv_ops_reshape_and_cache(tokens, tokens, split, Floats({2, 1, kWide, 1}),
+                                               slots, nullptr, nullptr, nullptr, &options),
+                 split, 0);
+  const Floats latents({2, 1, kWide});
+  expect_threads(pagedkv_ops_concat_and_cache_mla(flat, Floats({2, 0}), latents, slots, nullptr,
+                                                  nullptr, &options),
+                 latents, 0);
+  for (const int64_t size : {int64_t{0}, 4 * kWide}) {
+    const Floats dst({4, kWide});
+    expect_threads(pagedkv_ops_swap_blocks(flat, dst, size, pairs, &options), dst, 2 * kWide);
+  }
+}
+
+TEST(COperators, BadArgumentsAreNamedAndWriteNothing) {
+  const Floats cache({2, 1, 2}, one_to(4));
+  const Floats part({2, 1}, {8, 9});
+  const Indexes pair({2}, {0, 1});
+  const auto concat = [&](const DLTensor* slots, const char* format = nullptr,
+                          const pagedkv_ops_options* options = nullptr) {
+    return pagedkv_ops_concat_and_cache_mla(part, part, cache, slots, format, nullptr, options);
+  };
+  EXPECT_TRUE(fails(concat(Indexes({2}, {0, 2})), "concat_and_cache_mla: slot_mapping[1] is 2"));
+  EXPECT_TRUE(fails(concat(nullptr), "pagedkv_ops_concat_and_cache_mla: slot_mapping is NULL"));
+  EXPECT_TRUE(fails(concat(pair, ""), "kv_cache_dtype is ''"));
+  const pagedkv_ops_options unsized{};
+  EXPECT_TRUE(fails(concat(pair, nullptr, &unsized), "struct_size of options is 0"));
+  EXPECT_TRUE(fails(pagedkv_ops_reshape_and_cache(cache, cache, cache, nullptr, pair, nullptr,
+                                                  nullptr, nullptr, nullptr),
+                    "pagedkv_ops_reshape_and_cache: value_cache is NULL"));
+  EXPECT_TRUE(fails(pagedkv_ops_copy_blocks(nullptr, 1, pair, nullptr), "caches is NULL"));
+  EXPECT_TRUE(fails(pagedkv_ops_copy_blocks(cache, -1, pair, nullptr), "count of caches is -1"));
+  EXPECT_TRUE(fails(pagedkv_ops_copy_blocks(cache, 1, Indexes({4}, {0, 1, 0, 2}), nullptr),
+                    "block_mapping[1] has destination 2, but caches[0] has 2 blocks"));
+  EXPECT_TRUE(
+      fails(pagedkv_ops_swap_blocks(part, cache, -4, pair, nullptr), "block_size_in_bytes is -4"));
+  EXPECT_TRUE(
+      fails(pagedkv_ops_swap_blocks(part, cache, 0, pair, nullptr), "dst has blocks of 8 bytes"));
+  EXPECT_EQ(cache.values(), one_to(4));
+}
+
+TEST(COperators, SynchronizeTakesTheHostAndRefusesDevicesThatAreNotThere) {
+  EXPECT_OK(pagedkv_ops_synchronize({kDLCPU, 0}, nullptr));
+  EXPECT_OK(pagedkv_ops_synchronize({kDLCUDAHost, 0}, nullptr));
+  EXPECT_TRUE(fails(pagedkv_ops_synchronize({kDLCUDA, 99}, nullptr), "cuda:99 cannot be used"));
+  EXPECT_TRUE(fails(pagedkv_ops_synchronize({kDLMetal, 0}, nullptr), "device has device_type 8"));
+}
+
+}  // namespace
+}  // namespace pagedkv::test::c
