@@ -51,6 +51,7 @@ pagedkv_add_suite(kernel_suite
 pagedkv_add_test(kernel_tests $<TARGET_OBJECTS:kernel_suite>
   kernels/balance_test.cpp
   kernels/cpu_test.cpp
+  kernels/rows_test.cpp
   kernels/views_test.cpp
   ops/ops_test.cpp
 )

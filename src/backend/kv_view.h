@@ -27,8 +27,12 @@ struct PlaneView : Plane {
   // and only as backend/cpu/page_layout.h arranges it.
   int64_t panel = 1;
   int64_t unit_bytes = 0;
+  // If it is not 0, `panel` is 1 and yet a row is cut into units, which lie this far apart. A unit
+  // is whole elements of a float format, and a row is whole units. Only the CPU kernels take that.
+  int64_t unit_stride = 0;
 
   [[nodiscard]] constexpr bool interleaved() const { return panel > 1; }
+  [[nodiscard]] constexpr bool scattered() const { return unit_stride != 0; }
 
   [[nodiscard]] constexpr std::byte* head(int64_t page, int64_t kv_head) const {
     return data + page * page_stride + kv_head * head_stride;
@@ -58,6 +62,9 @@ struct AttendArguments {
   ScoreTransform score;
   std::optional<TensorView> sink_logits{};
   std::optional<MutableTensorView> lse{};
+  // [query head]. A finished score loses its head's slope times the distance between the positions
+  // of its query and its key. Only the CPU kernels take it.
+  std::optional<TensorView> alibi_slopes{};
 };
 
 /// A layer as a `Cache` lays it out in `memory`, with each row in one piece. A head holds its keys

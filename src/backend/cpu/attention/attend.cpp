@@ -1,12 +1,24 @@
 #include "backend/cpu/attention/attend.h"
 
 #include <functional>
+#include <optional>
 
 #include "backend/cpu/attention/task.h"
 #include "backend/cpu/formats/rows.h"
 #include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
+namespace {
+
+/// One number for each query head, or none.
+std::vector<float> floats_of(const KernelSet& kernels, const std::optional<TensorView>& given) {
+  if (!given) return {};
+  std::vector<float> floats(given->shape[0]);
+  kernels.rows.load(given->dtype, given->data, given->strides[0], given->shape[0], floats.data());
+  return floats;
+}
+
+}  // namespace
 
 const Angles* Workspace::angles_for(const Rotation* rotation) {
   if (rotation == nullptr || rotation->frequencies.empty()) return nullptr;
@@ -38,12 +50,8 @@ void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& pla
   const int64_t query_heads = with.q.shape[1];
   const Schedule& schedule = workspace.schedule_for(plan, heads, query_heads);
   const int64_t part_floats = schedule.part_count * query_heads * AttentionCall::part_floats(kv);
-  std::vector<float> sink_logits;
-  if (const auto& given = with.sink_logits) {
-    sink_logits.resize(query_heads);
-    kernels.rows.load(given->dtype, given->data, given->strides[0], query_heads,
-                      sink_logits.data());
-  }
+  const std::vector<float> sink_logits = floats_of(kernels, with.sink_logits);
+  const std::vector<float> slopes = floats_of(kernels, with.alibi_slopes);
   const AttentionCall call{.kernels = kernels,
                            .kv = kv,
                            .plan = plan,
@@ -52,6 +60,7 @@ void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& pla
                            .rotation = rotation,
                            .angles = workspace.angles_for(rotation),
                            .sink_logits = with.sink_logits ? sink_logits.data() : nullptr,
+                           .alibi_slopes = with.alibi_slopes ? slopes.data() : nullptr,
                            .parts = workspace.partial_results(part_floats)};
   const auto run = [&](int64_t i) {
     kernels.attention.run(call, schedule.jobs[i / heads], i % heads);

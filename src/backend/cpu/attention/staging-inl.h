@@ -76,6 +76,7 @@ struct Staging {
   /// Tiles must not load past the end of a row.
   static bool fits_tiles(const PlaneView& values) {
     if (is_integer(values.format)) return values.interleaved();
+    if (values.scattered()) return false;
     return values.dim % (is_float8(values.format) ? kPanel : kLanes) == 0;
   }
 
@@ -116,6 +117,15 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
   to += piece.column * stride;
   with_format(plane.format, [&](auto format) HWY_ATTR {
     const int64_t dim = plane.dim;
+    if (plane.scattered()) {
+      const int64_t width = plane.unit_bytes / code_bytes(format(), 1);
+      for (int64_t unit = 0; unit * width < dim; ++unit, codes += plane.unit_stride, to += width) {
+        for (int64_t i = 0; i < piece.count; ++i) {
+          Codec<format()>::stage(codes + i * plane.slot_stride, head, width, to + i * stride);
+        }
+      }
+      return;
+    }
     for (int64_t i = 0; i < piece.count; ++i) {
       const std::byte* affine =
           is_integer(format()) ? head + plane.affine_at(piece.slot + i) : head;
@@ -126,7 +136,7 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
 
 /// Rows with gaps between them are left to the hardware, which follows a constant stride.
 HWY_INLINE void look_ahead(const PlaneView& plane, const Piece& piece, Lookahead& lookahead) {
-  if (plane.slot_stride != code_bytes(plane.format, plane.dim)) return;
+  if (plane.scattered() || plane.slot_stride != code_bytes(plane.format, plane.dim)) return;
   const std::byte* head = piece.in(plane);
   const int64_t start = piece.slot & -plane.panel;
   const int64_t stop = (piece.slot + piece.count + plane.panel - 1) & -plane.panel;

@@ -21,6 +21,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/attention/accumulator-inl.h"
+#include "backend/cpu/attention/alibi-inl.h"
 #include "backend/cpu/attention/scorer-inl.h"
 #include "backend/cpu/attention/softmax-inl.h"
 
@@ -198,6 +199,10 @@ class Task {
       float* scores = scores_ + (row - first) * kScoreStride;
       ScoreRow computed{scores + columns.start, width};
       call_.with.score.apply(computed);
+      if (call_.alibi_slopes != nullptr) {
+        const float slope = call_.alibi_slopes[kv_head_ * group_ + row % group_] * kLog2E;
+        subtract_distances(call_.plan, block, query_of(row), slope, scores);
+      }
       if (hides) hide_unseen(call_.plan, block, query_of(row), columns, scores);
       weigh_scores(scores + columns.start, width,
                    {maxima_ + row, totals_ + row * kLanes, sums_ + row * sum_stride_, sum_stride_});

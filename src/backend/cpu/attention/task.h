@@ -17,10 +17,11 @@ struct AttentionCall {
   const AttentionPlan& plan;
   const AttendArguments& with;
   int64_t heads_per_kv;
-  const Rotation* rotation;  // Used only with `angles`.
-  const Angles* angles;      // Null if the caller rotates.
-  const float* sink_logits;  // [query head], or null.
-  float* parts;              // [part][query head][part_floats]
+  const Rotation* rotation;   // Used only with `angles`.
+  const Angles* angles;       // Null if the caller rotates.
+  const float* sink_logits;   // [query head], or null.
+  const float* alibi_slopes;  // The same.
+  float* parts;               // [part][query head][part_floats]
 
   /// A partial result: the weighted sum of values, then the largest score and the sum of weights.
   [[nodiscard]] static int64_t part_floats(const KvView& kv) { return kv.values.dim + 2; }
