@@ -22,6 +22,7 @@ Key = TypeVar("Key")
 
 OURS = "pagedkv"
 BASELINE = "baseline"  # Another build of pagedkv.
+OPERATORS = "pagedkv.ops"  # On an engine's own blocks.
 _MAX_ROUNDS = 21
 _LEAST_OVER_BASELINE = 0.97
 
@@ -84,7 +85,7 @@ class Session:
         self.suite = ""
         self.builds = (OURS, BASELINE) if options.baseline else (OURS,)
         self._workers: dict[str, Worker] = {}
-        self._sources = dict.fromkeys(self.builds, "bench.ours")
+        self._sources = dict.fromkeys(self.builds, "bench.ours") | {OPERATORS: "bench.engine"}
         self._sources |= {name: f"bench.peers.{name}" for name in PEERS}
         self._peers: list[str] = []
         for peer in options.peers or (["pytorch", "onnxruntime"] if options.quick else ["all"]):

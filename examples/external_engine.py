@@ -1,7 +1,7 @@
-"""An engine that keeps its own tensors, in vLLM's layout, and leaves bookkeeping to pagedkv.
+"""An engine that keeps its own tensors, in vLLM's layout, and attends on them in place.
 
-It grows a tree of 20 forked sequences, and checks every step against dense attention over a
-private copy of each sequence.
+pagedkv does the bookkeeping too. The example grows a tree of 20 forked sequences, and checks every
+step against dense attention over a private copy of each sequence.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ PAGE_BYTES = LAYERS * 2 * PAGE_SIZE * KV_HEADS * HEAD_DIM * 2
 
 
 def attention(q: Array, k: Array, v: Array) -> Array:
-    """Causal attention of the last tokens. A real engine has its own kernel here."""
+    """Causal attention of the last tokens, to check the engine against."""
     keys, values = (x.astype(np.float32).swapaxes(0, 1)[:, None] for x in (k, v))
     groups = q.reshape(len(q), KV_HEADS, -1, HEAD_DIM).swapaxes(0, 1)
     visible = np.tri(len(q), len(k), len(k) - len(q), dtype=np.float32)[:, None]
@@ -41,7 +41,7 @@ class Engine:
     def forward(self, batch: dict[pagedkv.Sequence, int], q: Array, k: Array, v: Array) -> Array:
         """Attention for the new tokens. Tensors are [layers, tokens, heads, dim]."""
         lengths = [len(sequence) + count for sequence, count in batch.items()]
-        new, seen = np.cumsum(list(batch.values()))[:-1], np.cumsum(lengths)[:-1]
+        query_starts = np.cumsum([0, *batch.values()])
         out = np.empty_like(q)
         with self.cache.step(batch) as step:
             table = step.page_table()
@@ -50,12 +50,10 @@ class Engine:
             for row, pages in enumerate(np.split(table.indices, table.indptr[1:-1])):
                 block_tables[row, : len(pages)] = pages
 
-            all_k, all_v = np.empty((2, sum(lengths), KV_HEADS, HEAD_DIM), np.float16)
+            plan = ops.plan_attention(query_starts, lengths, block_tables, PAGE_SIZE)
             for i, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
                 ops.reshape_and_cache_flash(k[i], v[i], keys, values, table.slots)
-                ops.gather_pa_kv_cache(keys, values, block_tables, lengths, all_k, all_v)
-                parts = np.split(q[i], new), np.split(all_k, seen), np.split(all_v, seen)
-                out[i] = np.concatenate(list(map(attention, *parts)))
+                ops.paged_attention(plan, q[i], keys, values, out=out[i])
         return out
 
 

@@ -7,6 +7,7 @@ find_package(nanobind 3 CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pagedkv
   src/arguments.cpp
+  src/attention.cpp
   src/cache.cpp
   src/dlpack.cpp
   src/merge.cpp

@@ -53,6 +53,7 @@ pagedkv_add_test(kernel_tests $<TARGET_OBJECTS:kernel_suite>
   kernels/cpu_test.cpp
   kernels/rows_test.cpp
   kernels/views_test.cpp
+  ops/attention_test.cpp
   ops/ops_test.cpp
 )
 # For the schedule, which no public call shows.

@@ -10,6 +10,7 @@ SUITES = (
     "compressed",
     "sweep",
     "operators",
+    "engine",
     "records",
     "spill",
     "model",

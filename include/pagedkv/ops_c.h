@@ -93,6 +93,83 @@ PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DL
                                                    const DLTensor* block_mapping,
                                                    const pagedkv_ops_options* options);
 
+// ---- Attention ----
+//
+// An engine makes one plan for each step, and attends with it in every layer. These calls run only
+// on the CPU, and refuse a tensor on a GPU.
+
+/// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once.
+typedef struct pagedkv_ops_plan pagedkv_ops_plan;
+
+/// Which keys a query sees. A request's queries stand at the positions of its last tokens.
+typedef struct pagedkv_ops_plan_options {
+  int64_t struct_size;
+  int64_t non_causal;  ///< It sees later keys too.
+  int64_t window;      ///< It sees only keys that are fewer positions away than this.
+  int64_t chunk;       ///< It sees only its own run of this many positions.
+  /// These two take the place of those three. Query token t sees the keys of its request in the
+  /// rows of `visible_ranges` from `visible_starts[t]` up to `visible_starts[t + 1]`.
+  const DLTensor* visible_starts;  ///< [tokens + 1], cumulative.
+  const DLTensor* visible_ranges;  ///< [count, 2]: start and stop. A token's ranges rise.
+} pagedkv_ops_plan_options;
+
+/// Request r has the query tokens from `query_starts[r]` up to `query_starts[r + 1]`, and
+/// `kv_lengths[r]` keys, the new ones among them. Its key i lies in slot i % block_size of block
+/// `block_tables[r][i / block_size]`. Entries of blocks in which no query sees a key are not read.
+PAGEDKV_API pagedkv_status pagedkv_ops_plan_attention(
+    const DLTensor* query_starts, const DLTensor* kv_lengths, const DLTensor* block_tables,
+    int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_plan** plan);
+PAGEDKV_API void pagedkv_ops_plan_destroy(pagedkv_ops_plan* plan);
+
+typedef struct pagedkv_ops_attention_options {
+  int64_t struct_size;
+  float scale;    ///< Multiplies q.k; 1 / sqrt(head_dim) by default.
+  float softcap;  ///< Scores become softcap * tanh(score / softcap). None by default.
+  /// [query_heads]: one more logit for each head, unscaled and with no value.
+  const DLTensor* sink_logits;
+  /// [query_heads]: a score then loses slope * the distance between its query and its key.
+  const DLTensor* alibi_slopes;
+  /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
+  const DLTensor* lse;
+} pagedkv_ops_attention_options;
+
+/// Attends from `q`, [tokens, query_heads, head_dim], into `out`, [tokens, query_heads, value_dim].
+/// Rows past the plan's tokens are left alone. A query that sees no key gets zeros, and a
+/// log-sum-exp of minus infinity.
+///
+/// The caches are as a call under "Writing tokens" fills them, with any strides, so an MLA value is
+/// a slice of its key. `kv_cache_dtype` and the scales are those that wrote them. Slots that no
+/// query sees may hold anything.
+PAGEDKV_API pagedkv_status pagedkv_ops_paged_attention(
+    const pagedkv_ops_plan* plan, const DLTensor* q, const DLTensor* key_cache,
+    const DLTensor* value_cache, const DLTensor* out,
+    const pagedkv_ops_attention_options* attention, const char* kv_cache_dtype,
+    const DLTensor* k_scale, const DLTensor* v_scale, const pagedkv_ops_options* options);
+
+// ---- The packed form ----
+//
+// It is for engines that let pagedkv choose what a block holds, and has the fastest layout and
+// every format. A `pool` is [blocks, packed bytes] of uint8 on the host, with each block dense and
+// aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another
+// instruction set or release. `layer` has no `rope`, since the caller rotates q and k.
+
+/// The size of a block of one layer. It is proportional to `block_size`.
+PAGEDKV_API pagedkv_status pagedkv_ops_packed_bytes(const pagedkv_layer* layer, int64_t block_size,
+                                                    int64_t* bytes);
+
+/// Stores `k` and `v`, [tokens, kv_heads, dim], at `slot_mapping`. A latent layer has a NULL `v`.
+PAGEDKV_API pagedkv_status pagedkv_ops_write_packed(const pagedkv_layer* layer, const DLTensor* k,
+                                                    const DLTensor* v, const DLTensor* pool,
+                                                    const DLTensor* slot_mapping,
+                                                    const pagedkv_ops_options* options);
+
+/// `pagedkv_ops_paged_attention` over such a pool. If the layer has a `window`, the plan must have
+/// the same.
+PAGEDKV_API pagedkv_status pagedkv_ops_packed_attention(
+    const pagedkv_ops_plan* plan, const pagedkv_layer* layer, const DLTensor* q,
+    const DLTensor* pool, const DLTensor* out, const pagedkv_ops_attention_options* attention,
+    const pagedkv_ops_options* options);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif

@@ -9,6 +9,7 @@
 #include "pagedkv/layer.h"
 #include "pagedkv/merge.h"
 #include "pagedkv/ops.h"
+#include "pagedkv/paged_attention.h"
 #include "pagedkv/record.h"
 #include "pagedkv/sequence.h"
 #include "pagedkv/step.h"

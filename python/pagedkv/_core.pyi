@@ -16,7 +16,7 @@ _U = TypeVar("_U", bound=_Tensor)
 
 version: str
 size_units: str
-ops: Any  # Typed by its only user, ops.py.
+ops: Any  # Typed by its users, ops.py and _attention.py.
 
 @final
 class Sequence:

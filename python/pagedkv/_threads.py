@@ -1,8 +1,13 @@
-"""Chooses the threads of a cache that was given none."""
+"""Chooses the threads of the operators, and of a cache that was given none."""
 
+import functools
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+from pagedkv import _core
+from pagedkv._fork import after_fork_in_child
 
 _IMPORTED_IN = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
@@ -31,3 +36,15 @@ def default_threads() -> tuple[int | None, bytes | None]:
         # GNU OpenMP would wait for ever for the parent's threads.
         return torch.get_num_threads(), None
     return None, os.fsencode(torch._C.__file__)
+
+
+@functools.cache
+def _choose_threads(with_torch: bool) -> Any:
+    return _core.ops.Threads(*default_threads())
+
+
+after_fork_in_child(_choose_threads.cache_clear)
+
+
+def operator_threads() -> Any:
+    return _choose_threads("torch" in sys.modules)

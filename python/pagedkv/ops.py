@@ -10,7 +10,6 @@ torch on the default one. Indexes, lengths and scales may then be on the host or
 they are checked as the work runs: see `synchronize`.
 """
 
-import functools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeAlias, TypeVar, overload
@@ -18,11 +17,18 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, TypeAlias, TypeVar, overlo
 import numpy as np
 
 from pagedkv import _core
+from pagedkv._attention import (
+    Plan,
+    packed_attention,
+    packed_bytes,
+    paged_attention,
+    plan_attention,
+    write_packed,
+)
 from pagedkv._cuda import gpu_of, hold_if_pinned
 from pagedkv._errors import InvalidArgument
-from pagedkv._fork import after_fork_in_child
 from pagedkv._layers import _dtype_name, _is_torch
-from pagedkv._threads import default_threads
+from pagedkv._threads import operator_threads as _threads
 
 if TYPE_CHECKING:
     from pagedkv._core import _Tensor
@@ -30,12 +36,17 @@ else:
     _Tensor = Any
 
 __all__ = [
+    "Plan",
     "append_paged_kv_cache_for_mla",
     "concat_and_cache_mla",
     "copy_blocks",
     "gather_pa_kv_cache",
     "gather_pa_kv_cache_functional",
     "load_paged_kv_cache_for_mla",
+    "packed_attention",
+    "packed_bytes",
+    "paged_attention",
+    "plan_attention",
     "reconstruct_from_cache",
     "reshape_and_cache",
     "reshape_and_cache_flash",
@@ -43,23 +54,12 @@ __all__ = [
     "set_paged_kv_cache_v2_for_mla",
     "swap_blocks",
     "synchronize",
+    "write_packed",
 ]
 
 _T = TypeVar("_T", bound=_Tensor)
 _Indexes: TypeAlias = _Tensor | Sequence[Any]
 _Scale: TypeAlias = _Tensor | SupportsFloat | None
-
-
-@functools.cache
-def _choose_threads(with_torch: bool) -> Any:
-    return _core.ops.Threads(*default_threads())
-
-
-after_fork_in_child(_choose_threads.cache_clear)
-
-
-def _threads() -> Any:
-    return _choose_threads("torch" in sys.modules)
 
 
 def synchronize(device: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedkv import _traced_step, ops
+from pagedkv import _torch_attention, _traced_step, ops
 
 __all__: list[str] = []
 
@@ -147,6 +147,9 @@ _register(
     f" {_MLA_SIZES}",
     _fake_set,
 )
+
+_register(_torch_attention.plan_attention, *_torch_attention.PLAN, replayable=False)
+_register(_torch_attention.paged_attention, *_torch_attention.ATTEND, replayable=False)
 
 for _run, _schema in _traced_step.OPERATORS.items():
     _register(_run, _schema, replayable=False)

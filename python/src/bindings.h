@@ -12,6 +12,7 @@
 
 namespace pagedkv::python {
 
+void bind_attention(nanobind::module_& ops);
 void bind_cache(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_ops(nanobind::module_& module);

@@ -1,4 +1,5 @@
 pagedkv_add_sources(
+  attend_arguments.cpp
   cpu/attention/attend.cpp
   cpu/attention/key_blocks.cpp
   cpu/attention/schedule.cpp
@@ -9,6 +10,7 @@ pagedkv_add_sources(
   cpu/rope.cpp
   cpu/runner.cpp
   cpu/scratch.cpp
+  cpu/write.cpp
   kv_view.cpp
 )
 

@@ -30,7 +30,12 @@ struct PlaneView : Plane {
   // If it is not 0, `panel` is 1 and yet a row is cut into units, which lie this far apart. A unit
   // is whole elements of a float format, and a row is whole units. Only the CPU kernels take that.
   int64_t unit_stride = 0;
+  // [kv_head]: further factors of `scale`, or null. Only the CPU kernels take them.
+  const float* head_scales = nullptr;
 
+  [[nodiscard]] constexpr float head_scale(int64_t kv_head) const {
+    return head_scales != nullptr ? head_scales[kv_head] : 1;
+  }
   [[nodiscard]] constexpr bool interleaved() const { return panel > 1; }
   [[nodiscard]] constexpr bool scattered() const { return unit_stride != 0; }
 

@@ -4,11 +4,17 @@
 
 #include "c/arguments.h"
 #include "c/handles.h"
+#include "c/options.h"
 #include "c/tensors.h"
 #include "pagedkv/ops_c.h"
+#include "pagedkv/paged_attention.h"
 
 using namespace pagedkv;
 using namespace pagedkv::c;
+
+struct pagedkv_ops_plan {
+  ops::Plan plan;
+};
 
 namespace {
 
@@ -23,6 +29,31 @@ std::string_view to_cache_dtype(const char* name) { return name != nullptr ? nam
 ops::Scale to_scale(const DLTensor* scale, const char* name) {
   if (scale == nullptr) return 1.0F;
   return TensorView(to_view(scale, name));
+}
+
+ops::PlanOptions to_plan_options(const pagedkv_ops_plan_options* options) {
+  const pagedkv_ops_plan_options given = read(options, "options");
+  ops::PlanOptions known{.causal = given.non_causal == 0,
+                         .window = unless_zero(given.window),
+                         .chunk = unless_zero(given.chunk)};
+  if (given.visible_starts != nullptr || given.visible_ranges != nullptr) {
+    known.visible = {to_view(given.visible_starts, "visible_starts"),
+                     to_view(given.visible_ranges, "visible_ranges")};
+  }
+  return known;
+}
+
+ops::AttentionOptions to_attention_options(const pagedkv_ops_attention_options* attention) {
+  const pagedkv_ops_attention_options given = read(attention, "attention");
+  return {.scale = unless_zero(given.scale),
+          .softcap = unless_zero(given.softcap),
+          .sink_logits = to_optional_view(given.sink_logits, "sink_logits"),
+          .alibi_slopes = to_optional_view(given.alibi_slopes, "alibi_slopes"),
+          .lse = to_optional_view(given.lse, "lse")};
+}
+
+Layer read_layer(const pagedkv_layer* layer) {
+  return to_layer(read(&required(layer, "layer"), "layer"));
 }
 
 /// The body of the C function called `function`, for either layout of the caches.
@@ -98,5 +129,64 @@ pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DLTensor* dst,
     } else {
       ops::swap_blocks(from, to, block_size_in_bytes, pairs, to_ops_options(options));
     }
+  });
+}
+
+pagedkv_status pagedkv_ops_plan_attention(const DLTensor* query_starts, const DLTensor* kv_lengths,
+                                          const DLTensor* block_tables, int64_t block_size,
+                                          const pagedkv_ops_plan_options* options,
+                                          pagedkv_ops_plan** plan) {
+  return create(__func__, plan, [&] {
+    return ops::plan_attention(
+        to_view(query_starts, "query_starts"), to_view(kv_lengths, "kv_lengths"),
+        to_view(block_tables, "block_tables"), block_size, to_plan_options(options));
+  });
+}
+
+void pagedkv_ops_plan_destroy(pagedkv_ops_plan* plan) { delete plan; }
+
+pagedkv_status pagedkv_ops_paged_attention(const pagedkv_ops_plan* plan, const DLTensor* q,
+                                           const DLTensor* key_cache, const DLTensor* value_cache,
+                                           const DLTensor* out,
+                                           const pagedkv_ops_attention_options* attention,
+                                           const char* kv_cache_dtype, const DLTensor* k_scale,
+                                           const DLTensor* v_scale,
+                                           const pagedkv_ops_options* options) {
+  return guard(__func__, [&] {
+    ops::paged_attention(required(plan, "plan").plan, to_view(q, "q"),
+                         to_view(key_cache, "key_cache"), to_view(value_cache, "value_cache"),
+                         to_view(out, "out"), to_attention_options(attention),
+                         to_cache_dtype(kv_cache_dtype), to_scale(k_scale, "k_scale"),
+                         to_scale(v_scale, "v_scale"), to_ops_options(options));
+  });
+}
+
+pagedkv_status pagedkv_ops_packed_bytes(const pagedkv_layer* layer, int64_t block_size,
+                                        int64_t* bytes) {
+  return guard(__func__, [&] {
+    required(bytes, "bytes") = ops::packed_bytes(read_layer(layer), block_size);
+  });
+}
+
+pagedkv_status pagedkv_ops_write_packed(const pagedkv_layer* layer, const DLTensor* k,
+                                        const DLTensor* v, const DLTensor* pool,
+                                        const DLTensor* slot_mapping,
+                                        const pagedkv_ops_options* options) {
+  return guard(__func__, [&] {
+    ops::write_packed(read_layer(layer), to_view(k, "k"), to_optional_view(v, "v"),
+                      to_view(pool, "pool"), to_view(slot_mapping, "slot_mapping"),
+                      to_ops_options(options));
+  });
+}
+
+pagedkv_status pagedkv_ops_packed_attention(const pagedkv_ops_plan* plan,
+                                            const pagedkv_layer* layer, const DLTensor* q,
+                                            const DLTensor* pool, const DLTensor* out,
+                                            const pagedkv_ops_attention_options* attention,
+                                            const pagedkv_ops_options* options) {
+  return guard(__func__, [&] {
+    ops::packed_attention(required(plan, "plan").plan, read_layer(layer), to_view(q, "q"),
+                          to_view(pool, "pool"), to_view(out, "out"),
+                          to_attention_options(attention), to_ops_options(options));
   });
 }

@@ -38,21 +38,6 @@ std::optional<Rope> to_rope(const pagedkv_rope* given) {
               .by_rank = rope.by_rank != 0};
 }
 
-Layer to_layer(const pagedkv_layer& layer) {
-  return {.query_heads = layer.query_heads,
-          .kv_heads = layer.kv_heads,
-          .head_dim = layer.head_dim,
-          .format = to_format(layer.format, "format").value_or(Format{}),
-          .value_dim = unless_zero(layer.value_dim),
-          .value_format = to_format(layer.value_format, "value_format"),
-          .key_scale = unless_zero(layer.key_scale),
-          .value_scale = unless_zero(layer.value_scale),
-          .window = unless_zero(layer.window),
-          .rope = to_rope(layer.rope),
-          .latent = layer.latent != 0,
-          .shares = flagged(layer.has_shares, layer.shares, "shares")};
-}
-
 State to_state(const pagedkv_state& state) {
   const auto shape = array(state.shape, state.ndim, "a state's shape");
   const auto initial =
@@ -70,6 +55,21 @@ Spill to_spill(const pagedkv_spill& spill) {
 }
 
 }  // namespace
+
+Layer to_layer(const pagedkv_layer& layer) {
+  return {.query_heads = layer.query_heads,
+          .kv_heads = layer.kv_heads,
+          .head_dim = layer.head_dim,
+          .format = to_format(layer.format, "format").value_or(Format{}),
+          .value_dim = unless_zero(layer.value_dim),
+          .value_format = to_format(layer.value_format, "value_format"),
+          .key_scale = unless_zero(layer.key_scale),
+          .value_scale = unless_zero(layer.value_scale),
+          .window = unless_zero(layer.window),
+          .rope = to_rope(layer.rope),
+          .latent = layer.latent != 0,
+          .shares = flagged(layer.has_shares, layer.shares, "shares")};
+}
 
 CacheOptions to_cache_options(const pagedkv_cache_options* options) {
   check_pointer(options, "options");

@@ -1,10 +1,10 @@
 #include "pagedkv/step.h"
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 #include <utility>
 
+#include "backend/attend_arguments.h"
 #include "base/check.h"
 #include "base/views.h"
 #include "cache/batch.h"
@@ -80,39 +80,6 @@ class OpenStep {
   std::string_view call_;
   std::unique_lock<std::mutex> lock_;
 };
-
-AttendArguments check_attend(const OpenStep& open, const LayerSpec& spec, const TensorView& q,
-                             const MutableTensorView& out, const AttendOptions& options) {
-  open.check_rows("q", q, spec.query_heads, spec.keys.dim, "[tokens, query_heads, head_dim]");
-  open.check_rows("out", out, spec.query_heads, spec.values.dim,
-                  "[tokens, query_heads, value_dim]");
-  check_writable({"attend", "out"}, out);
-  require(same_view(q, out) || !may_overlap(q, out),
-          "attend: out overlaps q; pass q itself, or a separate tensor");
-  const float scale =
-      options.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(spec.keys.dim))));
-  require(std::isfinite(scale), "attend: scale is ", scale, "; it must be finite");
-  // Kernels multiply it by log2(e) and divide by it.
-  const float softcap = options.softcap.value_or(1);
-  require(softcap >= 1e-30F && softcap <= 1e30F, "attend: softcap is ", softcap,
-          "; it must be positive and finite (1e-30 to 1e30), or be left out");
-  if (options.sink_logits) {
-    const Argument argument{"attend", "sink_logits"};
-    check_shape(argument, *options.sink_logits, {spec.query_heads}, "[query_heads]");
-    check_attention_dtype(argument, *options.sink_logits);
-    check_device(argument, *options.sink_logits, q.device);
-  }
-  if (options.lse) {
-    const Argument argument{"attend", "lse"};
-    check_shape(argument, *options.lse, {open.tokens(), spec.query_heads}, "[tokens, query_heads]");
-    check_dtype(argument, *options.lse, DType::kFloat32);
-    check_device(argument, *options.lse, q.device);
-    check_writable(argument, *options.lse);
-    require(!may_overlap(*options.lse, q) && !may_overlap(*options.lse, out),
-            "attend: lse overlaps q or out; pass a separate tensor");
-  }
-  return {q, out, {scale, options.softcap.value_or(0)}, options.sink_logits, options.lse};
-}
 
 /// Names the first layer or state that the step has not written.
 std::optional<std::string> first_unwritten(const StepImpl& step) {
@@ -190,7 +157,10 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
   if (k) open.check_write(layer, *k, v);
   require(k || step.layers_written[spec.owner], "attend: layer ", spec.owner,
           " has not been written in this step; give it k and v first");
-  const AttendArguments arguments = check_attend(open, spec, q, out, options);
+  const AttendArguments arguments =
+      check_attend({"attend", open.tokens(), spec.query_heads, spec.keys.dim, spec.values.dim,
+                    open.step->cache->device},
+                   q, out, options);
   if (k) open.write(layer, *k, v);
   step.runner->attend(layer, arguments);
 }

@@ -11,13 +11,9 @@
 namespace pagedkv {
 namespace {
 
-// Far above any model, and low enough that products of a few such sizes cannot overflow.
-constexpr int64_t kMaxSize = int64_t{1} << 16;
-constexpr int64_t kMaxPageSize = int64_t{1} << 20;
-
 void check_size(const std::string& where, const char* name, int64_t value) {
-  require(value >= 1 && value <= kMaxSize, where, name, " is ", value, "; it must be from 1 to ",
-          kMaxSize);
+  require(value >= 1 && value <= kMaxLayerSize, where, name, " is ", value,
+          "; it must be from 1 to ", kMaxLayerSize);
 }
 
 void check_format(const std::string& where, const char* name, Format format) {
@@ -59,10 +55,50 @@ void resolve_scale(const std::string& where, const char* name, std::optional<flo
   if (!scale) return;
   require(is_float8(plane.format), where, name, " is for the FP8 formats, not ", plane.format,
           "; leave it out");
-  // Kernels fold it into other factors, which must stay finite and normal.
-  require(*scale >= 1e-20F && *scale <= 1e20F, where, name, " is ", *scale,
-          "; it must be positive and finite (1e-20 to 1e20)");
+  check_float8_scale(where, name, *scale);
   plane.scale = *scale;
+}
+
+void check_same_storage(const std::string& where, const LayerSpec& reader, const LayerSpec& owner,
+                        bool same_window) {
+  const auto same = [&](bool equal, const char* name) {
+    require(equal, where, name, " differs from that of the layer that it shares; make them equal");
+  };
+  same(reader.kv_heads == owner.kv_heads, "kv_heads");
+  same(reader.keys.dim == owner.keys.dim, "head_dim");
+  same(reader.values.dim == owner.values.dim, "value_dim");
+  same(reader.keys.format == owner.keys.format, "format");
+  same(reader.values.format == owner.values.format, "value_format");
+  same(reader.keys.scale == owner.keys.scale, "key_scale");
+  same(reader.values.scale == owner.values.scale, "value_scale");
+  same(reader.latent == owner.latent, "latent");
+  same(same_window, "window");
+  // Queries must turn as the stored keys did. `by_rank` leaves keys alone, so it may differ.
+  same(reader.rotation.frequencies == owner.rotation.frequencies &&
+           reader.rotation.interleaved == owner.rotation.interleaved,
+       "rope");
+}
+
+int64_t state_bytes(const std::string& where, const State& state) {
+  require(state.shape.size() < TensorView::kMaxRank, where, "shape has ", state.shape.size(),
+          " dimensions; ", TensorView::kMaxRank - 1, " is the most");
+  int64_t bytes = size_of(state.dtype);
+  for (const int64_t size : state.shape) {
+    require(size >= 1, where, "shape holds ", size, "; every size must be at least 1");
+    bytes = checked_mul(bytes, size, where + "the size");
+  }
+  require(bytes < kEndless, where, "the size of ", bytes, " bytes overflows the address space");
+  require(state.initial.empty() || std::ssize(state.initial) == bytes, where, "initial has ",
+          state.initial.size(), " bytes; its shape and dtype need ", bytes);
+  return bytes;
+}
+
+}  // namespace
+
+void check_float8_scale(std::string_view where, const char* name, float scale) {
+  // Kernels fold it into other factors, which must stay finite and normal.
+  require(scale >= 1e-20F && scale <= 1e20F, where, name, " is ", scale,
+          "; it must be positive and finite (1e-20 to 1e20)");
 }
 
 LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t page_size) {
@@ -113,42 +149,6 @@ LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t pa
   if (layer.rope) spec.rotation = resolve_rope(where, *layer.rope, spec);
   return spec;
 }
-
-void check_same_storage(const std::string& where, const LayerSpec& reader, const LayerSpec& owner,
-                        bool same_window) {
-  const auto same = [&](bool equal, const char* name) {
-    require(equal, where, name, " differs from that of the layer that it shares; make them equal");
-  };
-  same(reader.kv_heads == owner.kv_heads, "kv_heads");
-  same(reader.keys.dim == owner.keys.dim, "head_dim");
-  same(reader.values.dim == owner.values.dim, "value_dim");
-  same(reader.keys.format == owner.keys.format, "format");
-  same(reader.values.format == owner.values.format, "value_format");
-  same(reader.keys.scale == owner.keys.scale, "key_scale");
-  same(reader.values.scale == owner.values.scale, "value_scale");
-  same(reader.latent == owner.latent, "latent");
-  same(same_window, "window");
-  // Queries must turn as the stored keys did. `by_rank` leaves keys alone, so it may differ.
-  same(reader.rotation.frequencies == owner.rotation.frequencies &&
-           reader.rotation.interleaved == owner.rotation.interleaved,
-       "rope");
-}
-
-int64_t state_bytes(const std::string& where, const State& state) {
-  require(state.shape.size() < TensorView::kMaxRank, where, "shape has ", state.shape.size(),
-          " dimensions; ", TensorView::kMaxRank - 1, " is the most");
-  int64_t bytes = size_of(state.dtype);
-  for (const int64_t size : state.shape) {
-    require(size >= 1, where, "shape holds ", size, "; every size must be at least 1");
-    bytes = checked_mul(bytes, size, where + "the size");
-  }
-  require(bytes < kEndless, where, "the size of ", bytes, " bytes overflows the address space");
-  require(state.initial.empty() || std::ssize(state.initial) == bytes, where, "initial has ",
-          state.initial.size(), " bytes; its shape and dtype need ", bytes);
-  return bytes;
-}
-
-}  // namespace
 
 Model::Model(std::span<const Layer> layer_options, std::span<const State> state_options,
              int64_t tokens_per_page)

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/format.h"
@@ -13,6 +15,10 @@ namespace pagedkv {
 
 /// A window or length that is never reached, and that positions can be added to.
 inline constexpr int64_t kEndless = int64_t{1} << 61;
+
+/// Far above any model, and low enough that products of a few such sizes cannot overflow.
+inline constexpr int64_t kMaxLayerSize = int64_t{1} << 16;
+inline constexpr int64_t kMaxPageSize = int64_t{1} << 20;
 
 struct Rotation {
   std::vector<double> frequencies;  // Radians for each position. Empty: the caller rotates.
@@ -44,6 +50,10 @@ struct LayerSpec {
 
   [[nodiscard]] int64_t heads_per_kv() const { return query_heads / kv_heads; }
 };
+
+/// Checks a layer alone, and lays it out at the start of a page. Messages begin with `where`.
+LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t page_size);
+void check_float8_scale(std::string_view where, const char* name, float scale);
 
 /// The layers with one window. They need the same tokens for as long, so one page holds them all.
 struct GroupSpec {

@@ -1,5 +1,9 @@
 pagedkv_add_sources(
   arguments.cpp
+  attention/packed.cpp
+  attention/paged_attention.cpp
+  attention/plan_attention.cpp
+  attention/plan_impl.cpp
   blocks.cpp
   call_context.cpp
   gather.cpp

@@ -101,6 +101,36 @@ std::optional<std::pair<size_t, size_t>> find_repeat(std::span<const int64_t> va
   return std::pair<size_t, size_t>(first - values.begin(), second - values.begin());
 }
 
+std::vector<int64_t> read_slots(std::string_view call, const SlotRoute& route) {
+  const int64_t capacity = checked_mul(route.blocks, route.block_size, "the number of slots");
+  if (route.slots.on_gpu) return {};
+  std::vector<int64_t> slots(static_cast<size_t>(route.slots.shape[0]));
+  for (int64_t i = 0; i < std::ssize(slots); ++i) {
+    slots[i] = route.slots(i);
+    require(slots[i] < capacity, call, ": slot_mapping[", i, "] is ", slots[i],
+            ", but the caches have ", capacity, " slots (", route.blocks, " blocks of ",
+            route.block_size, ")");
+  }
+  if (const auto repeat = route.storing ? find_repeat(slots) : std::nullopt) {
+    fail(call, ": slot_mapping[", repeat->second, "] is ", slots[repeat->second],
+         ", as is slot_mapping[", repeat->first, "]; give each token its own slot, or -1");
+  }
+  return slots;
+}
+
+void check_row_for_each_slot(Argument argument, const TensorView& tokens, int64_t slots) {
+  require(tokens.shape[0] >= slots, argument, " has ", tokens.shape[0],
+          " rows, but slot_mapping has ", slots, " slots; pass a row for each");
+}
+
+std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype) {
+  if (kv_cache_dtype == "auto") return std::nullopt;
+  if (kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3") return DType::kFloat8E4M3;
+  require(kv_cache_dtype == "fp8_e5m2", call, ": kv_cache_dtype is '", kv_cache_dtype,
+          "'; pass 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2'");
+  return DType::kFloat8E5M2;
+}
+
 void check_float8_storage(Argument argument, const TensorView& view, DType float8) {
   require(view.dtype == float8 || view.dtype == DType::kUInt8, argument, " has dtype ", view.dtype,
           "; to hold this FP8 format, pass it as ", float8, " or uint8");

@@ -70,6 +70,14 @@ std::vector<int64_t> read_cumulative(const Indexes& entries, int64_t count);
 /// The indexes of two entries that are equal, leaving out negative ones.
 std::optional<std::pair<size_t, size_t>> find_repeat(std::span<const int64_t> values);
 
+/// The checked slots of `route`, if they are on the host. A GPU checks its own.
+std::vector<int64_t> read_slots(std::string_view call, const SlotRoute& route);
+
+void check_row_for_each_slot(Argument argument, const TensorView& tokens, int64_t slots);
+
+/// The FP8 type that vLLM's `kv_cache_dtype` names, or none for "auto".
+std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype);
+
 /// Refuses a cache that cannot hold codes of the type `float8`.
 void check_float8_storage(Argument argument, const TensorView& view, DType float8);
 

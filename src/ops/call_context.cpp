@@ -11,6 +11,10 @@
 
 namespace pagedkv::ops {
 
+Executor& executor_of(const Options& options) {
+  return options.executor != nullptr ? *options.executor : *default_executor();
+}
+
 CallContext::CallContext(std::string_view call, const Named& data, const Options& options)
     : call_(call), device_tensor_(data.name), device_(data.view.device), options_(options) {
   if (is_gpu({call, data.name}, device_)) cuda::begin_operator(call, device_.index);
@@ -81,7 +85,7 @@ void CallContext::check_data(std::initializer_list<Named> outputs,
 void CallContext::run(Move move, const Route& route) const {
   if (is_cpu()) {
     if (move.runs.empty()) return;
-    cpu::run_move(move, options_.executor != nullptr ? *options_.executor : *default_executor());
+    cpu::run_move(move, executor_of(options_));
   } else {
     cuda::run_move(call_, move.parts, route, device_.index, options_.stream);
   }

@@ -12,6 +12,8 @@
 
 namespace pagedkv::ops {
 
+Executor& executor_of(const Options& options);
+
 class CallContext {
  public:
   /// `call` is the operator's name, a string literal. The call runs on the device of `data`.

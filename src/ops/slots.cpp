@@ -62,8 +62,7 @@ PagedRows<Void> paged_rows(const Half& half, const BasicTensorView<Void>& cache)
 }
 
 void check_token_rows(Argument name, const TensorView& tokens, int64_t slots) {
-  require(tokens.shape[0] >= slots, name, " has ", tokens.shape[0], " rows, but slot_mapping has ",
-          slots, " slots; pass a row for each");
+  check_row_for_each_slot(name, tokens, slots);
   check_dense_from(name, tokens, 1, "each token");
 }
 
@@ -81,14 +80,6 @@ RowLayout<Void> token_rows(const Half& half, const BasicTensorView<Void>& tokens
           shape[0], " heads of dim ", shape[1] * shape[2]);
   check_token_rows(half.tokens, tokens, slots);
   return {tokens.data, tokens.dtype, 0, tokens.strides[0], {dim, shape[2], 1}};
-}
-
-std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype) {
-  if (kv_cache_dtype == "auto") return std::nullopt;
-  if (kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3") return DType::kFloat8E4M3;
-  require(kv_cache_dtype == "fp8_e5m2", call, ": kv_cache_dtype is '", kv_cache_dtype,
-          "'; pass 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2'");
-  return DType::kFloat8E5M2;
 }
 
 void check_types(Argument name, const TensorView& tokens, Argument cache_name,
@@ -111,24 +102,6 @@ void check_same_slots(std::string_view call, const PagedRows<Void>& key,
           call, ": key_cache has ", key.blocks, " blocks of ", key.block_size, " tokens and ",
           key.shape[0], " heads, but value_cache has ", value.blocks, " of ", value.block_size,
           " and ", value.shape[0], "; they must agree");
-}
-
-/// The checked slots of `route`, if they are on the host. A GPU checks its own.
-std::vector<int64_t> read_slots(std::string_view call, const SlotRoute& route) {
-  const int64_t capacity = checked_mul(route.blocks, route.block_size, "the number of slots");
-  if (route.slots.on_gpu) return {};
-  std::vector<int64_t> slots(static_cast<size_t>(route.slots.shape[0]));
-  for (int64_t i = 0; i < std::ssize(slots); ++i) {
-    slots[i] = route.slots(i);
-    require(slots[i] < capacity, call, ": slot_mapping[", i, "] is ", slots[i],
-            ", but the caches have ", capacity, " slots (", route.blocks, " blocks of ",
-            route.block_size, ")");
-  }
-  if (const auto repeat = route.storing ? find_repeat(slots) : std::nullopt) {
-    fail(call, ": slot_mapping[", repeat->second, "] is ", slots[repeat->second],
-         ", as is slot_mapping[", repeat->first, "]; give each token its own slot, or -1");
-  }
-  return slots;
 }
 
 RowPlace place_of(int64_t slot, int64_t block_size) {

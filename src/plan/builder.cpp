@@ -45,6 +45,20 @@ void number_tree(std::span<const int64_t> parents, std::span<Query> nodes) {
   }
 }
 
+/// Adds the keys of `range` as copies of `span`, cut where pages end.
+void add_keys(Range range, Span span, int64_t page_size, const PageFinder& page_at,
+              std::vector<Span>& spans) {
+  for (span.position = range.start; span.position < range.stop; span.position += span.count) {
+    const int64_t slot = span.position % page_size;
+    span.page = page_at(span.position / page_size);
+    span.first = static_cast<int32_t>(slot);
+    span.count = static_cast<int32_t>(
+        std::min({range.stop - span.position, page_size - slot, kMaxSpan - slot % kMaxSpan}));
+    spans.push_back(span);
+    if (span.in_tree()) span.token += span.count;
+  }
+}
+
 /// Adds the queries and the spans of one request.
 class RequestPlanner {
  public:
@@ -100,17 +114,8 @@ class RequestPlanner {
   }
 
  private:
-  /// Adds the keys of `range` as copies of `span`, cut where pages end.
   void add(Range range, Span span) {
-    for (span.position = range.start; span.position < range.stop; span.position += span.count) {
-      const int64_t slot = span.position % page_size_;
-      span.page = request_.page_at(span.position / page_size_);
-      span.first = static_cast<int32_t>(slot);
-      span.count = static_cast<int32_t>(
-          std::min({range.stop - span.position, page_size_ - slot, kMaxSpan - slot % kMaxSpan}));
-      plan_.spans.push_back(span);
-      if (span.in_tree()) span.token += span.count;
-    }
+    add_keys(range, span, page_size_, request_.page_at, plan_.spans);
   }
 
   int64_t page_size_;
@@ -140,6 +145,17 @@ void PlanBuilder::add(const PlanRequest& request) {
   planner.add_spans(static_cast<int64_t>(reader.first_token));
   reader.span_count = plan_.spans.size() - reader.first_span;
   readers_.push_back(reader);
+}
+
+void PlanBuilder::add(const QueryGroup& group, const PageFinder& page_at) {
+  Reader reader{.first_token = plan_.queries.size(),
+                .token_count = group.queries().size(),
+                .first_span = plan_.spans.size()};
+  plan_.queries.insert(plan_.queries.end(), group.queries().begin(), group.queries().end());
+  for (const Range range : group.keys().ranges())
+    add_keys(range, {}, page_size_, page_at, plan_.spans);
+  reader.span_count = plan_.spans.size() - reader.first_span;
+  if (reader.span_count > 0) readers_.push_back(reader);
 }
 
 AttentionPlan PlanBuilder::finish() && {

@@ -7,10 +7,14 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "plan/query_group.h"
 #include "plan/sharing.h"
 #include "plan/visibility.h"
 
 namespace pagedkv {
+
+/// Gives the number of the page with an index. Only pages that hold a visible key are asked for.
+using PageFinder = std::function<int64_t(int64_t index)>;
 
 /// One sequence of a batch. Its queries are its last tokens, and attend causally.
 struct PlanRequest {
@@ -19,8 +23,7 @@ struct PlanRequest {
   int64_t length = 0;
   /// Of each query. With more queries than tokens the first ones are negative, and see nothing.
   std::span<const int64_t> positions;
-  /// The number of the page with that index. Only pages that hold a visible key are asked for.
-  std::function<int64_t(int64_t index)> page_at;
+  PageFinder page_at;
   std::span<const int64_t> parents{};      // For a tree: each new token's parent, or -1.
   const Visibility* visibility = nullptr;  // Null if nothing but the window hides keys.
 };
@@ -34,6 +37,8 @@ class PlanBuilder {
 
   /// Its queries become the plan's next tokens.
   void add(const PlanRequest& request);
+  /// The same for queries whose keys are given, so that the window does not count.
+  void add(const QueryGroup& group, const PageFinder& page_at);
 
   /// Finds the requests that begin with the same pages, and lets them read those once.
   [[nodiscard]] AttentionPlan finish() &&;

@@ -309,3 +309,35 @@ FUNCTION(pagedkv_status, pagedkv_ops_copy_blocks,
          (const DLTensor*, int64_t, const DLTensor*, const pagedkv_ops_options*));
 FUNCTION(pagedkv_status, pagedkv_ops_swap_blocks,
          (const DLTensor*, const DLTensor*, int64_t, const DLTensor*, const pagedkv_ops_options*));
+
+STRUCT(ops_plan_options, 48);
+FIELD(ops_plan_options, 0, int64_t, struct_size);
+FIELD(ops_plan_options, 8, int64_t, non_causal);
+FIELD(ops_plan_options, 16, int64_t, window);
+FIELD(ops_plan_options, 24, int64_t, chunk);
+FIELD(ops_plan_options, 32, const DLTensor*, visible_starts);
+FIELD(ops_plan_options, 40, const DLTensor*, visible_ranges);
+
+STRUCT(ops_attention_options, 40);
+FIELD(ops_attention_options, 0, int64_t, struct_size);
+FIELD(ops_attention_options, 8, float, scale);
+FIELD(ops_attention_options, 12, float, softcap);
+FIELD(ops_attention_options, 16, const DLTensor*, sink_logits);
+FIELD(ops_attention_options, 24, const DLTensor*, alibi_slopes);
+FIELD(ops_attention_options, 32, const DLTensor*, lse);
+
+FUNCTION(pagedkv_status, pagedkv_ops_plan_attention,
+         (const DLTensor*, const DLTensor*, const DLTensor*, int64_t,
+          const pagedkv_ops_plan_options*, pagedkv_ops_plan**));
+FUNCTION(void, pagedkv_ops_plan_destroy, (pagedkv_ops_plan*));
+FUNCTION(pagedkv_status, pagedkv_ops_paged_attention,
+         (const pagedkv_ops_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
+          const DLTensor*, const pagedkv_ops_attention_options*, const char*, const DLTensor*,
+          const DLTensor*, const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_packed_bytes, (const pagedkv_layer*, int64_t, int64_t*));
+FUNCTION(pagedkv_status, pagedkv_ops_write_packed,
+         (const pagedkv_layer*, const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*,
+          const pagedkv_ops_options*));
+FUNCTION(pagedkv_status, pagedkv_ops_packed_attention,
+         (const pagedkv_ops_plan*, const pagedkv_layer*, const DLTensor*, const DLTensor*,
+          const DLTensor*, const pagedkv_ops_attention_options*, const pagedkv_ops_options*));

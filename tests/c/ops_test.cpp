@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <numbers>
 #include <numeric>
 #include <type_traits>
 #include <utility>
@@ -198,6 +199,105 @@ TEST(COperators, SynchronizeTakesTheHostAndRefusesDevicesThatAreNotThere) {
   EXPECT_OK(pagedkv_ops_synchronize({kDLCUDAHost, 0}, nullptr));
   EXPECT_TRUE(fails(pagedkv_ops_synchronize({kDLCUDA, 99}, nullptr), "cuda:99 cannot be used"));
   EXPECT_TRUE(fails(pagedkv_ops_synchronize({kDLMetal, 0}, nullptr), "device has device_type 8"));
+}
+
+using Plan = Owner<pagedkv_ops_plan, pagedkv_ops_plan_destroy>;
+
+/// The one query of a request with five keys, in blocks 2 and 0 of four slots.
+Plan plan_five_keys(const pagedkv_ops_plan_options* options = nullptr) {
+  Plan plan;
+  EXPECT_OK(pagedkv_ops_plan_attention(Indexes({2}, {0, 1}), Indexes({1}, {5}),
+                                       Indexes({1, 2}, {2, 0}), 4, options, plan.out()));
+  return plan;
+}
+
+TEST(COperators, AttentionReadsWhatWasWrittenInEitherForm) {
+  const Ints ids = count_up(0, 5);
+  const Floats k({5, 1, kDim}, keys_of(ids));
+  const Floats v({5, 1, kDim}, values_of(ids));
+  const Indexes slots({5}, {8, 9, 10, 11, 0});
+  const Floats keys({3, 4, 1, kDim});
+  const Floats values({3, 4, 1, kDim});
+  ASSERT_OK(pagedkv_ops_reshape_and_cache_flash(k, v, keys, values, slots, nullptr, nullptr,
+                                                nullptr, nullptr));
+  const pagedkv_layer layer = plain_layer();
+  int64_t bytes = 0;
+  ASSERT_OK(pagedkv_ops_packed_bytes(&layer, 4, &bytes));
+  EXPECT_EQ(bytes, 4 * 2 * kDim * 4);
+  const Codes pool({3, bytes});
+  ASSERT_OK(pagedkv_ops_write_packed(&layer, k, v, pool, slots, nullptr));
+
+  const Floats q({1, 1, kDim}, rows_of({9}, 7));
+  const Floats sink({1}, {0.5});
+  const auto expect_sees = [&](const Ints& seen, const pagedkv_ops_plan_options& options) {
+    const Plan plan = plan_five_keys(&options);
+    const Attention expected =
+        attend_plainly(q.values(), keys_of(seen), values_of(seen), 2, 3, 0.5);
+    for (const bool packed : {false, true}) {
+      const Floats out({1, 1, kDim});
+      const Floats lse({1, 1});
+      auto with = sized<pagedkv_ops_attention_options>();
+      with.scale = 2;
+      with.softcap = 3;
+      with.sink_logits = sink;
+      with.lse = lse;
+      ASSERT_OK(packed ? pagedkv_ops_packed_attention(plan, &layer, q, pool, out, &with, nullptr)
+                       : pagedkv_ops_paged_attention(plan, q, keys, values, out, &with, nullptr,
+                                                     nullptr, nullptr, nullptr));
+      EXPECT_TRUE(agree(out.values(), expected.out, kFloat32Sums));
+      EXPECT_TRUE(agree(lse.values(), Values{expected.lse}, kFloat32Sums));
+    }
+  };
+  const auto usual = sized<pagedkv_ops_plan_options>();
+  expect_sees(ids, usual);
+  auto windowed = usual;
+  windowed.window = 2;
+  expect_sees({3, 4}, windowed);
+  auto chunked = usual;
+  chunked.chunk = 2;
+  expect_sees({4}, chunked);
+  const Indexes starts({2}, {0, 2});
+  const Indexes ranges({2, 2}, {0, 1, 2, 4});
+  auto listed = usual;
+  listed.visible_starts = starts;
+  listed.visible_ranges = ranges;
+  expect_sees({0, 2, 3}, listed);
+}
+
+TEST(COperators, AlibiWeighsKeysOnBothSidesOfAQuery) {
+  // The queries are 0, and a slope of ln 2 halves a weight with each position.
+  Plan plan;
+  auto options = sized<pagedkv_ops_plan_options>();
+  options.non_causal = 1;
+  ASSERT_OK(pagedkv_ops_plan_attention(Indexes({2}, {0, 2}), Indexes({1}, {2}), Indexes({1, 1}), 2,
+                                       &options, plan.out()));
+  const Floats cache({1, 2, 1, 1}, {3, 6});
+  const Floats slope({1}, {std::numbers::ln2});
+  auto with = sized<pagedkv_ops_attention_options>();
+  with.alibi_slopes = slope;
+  const Floats out({2, 1, 1});
+  ASSERT_OK(pagedkv_ops_paged_attention(plan, Floats({2, 1, 1}, {0, 0}), cache, cache, out, &with,
+                                        nullptr, nullptr, nullptr, nullptr));
+  EXPECT_TRUE(agree(out.values(), Values{4, 5}, kFloat32Sums));
+}
+
+TEST(COperators, AttentionNamesWhatIsMissing) {
+  const Floats q({1, 1, kDim});
+  const Floats cache({2, 4, 1, kDim});
+  const auto attend = [&](const pagedkv_ops_plan* plan) {
+    return pagedkv_ops_paged_attention(plan, q, cache, cache, q, nullptr, nullptr, nullptr, nullptr,
+                                       nullptr);
+  };
+  EXPECT_TRUE(fails(attend(nullptr), "plan is NULL"));
+  EXPECT_TRUE(fails(attend(plan_five_keys()), "block_tables[0, 0] is 2, but key_cache has 2"));
+  int64_t bytes = 0;
+  EXPECT_TRUE(fails(pagedkv_ops_packed_bytes(nullptr, 4, &bytes), "layer is NULL"));
+  const Indexes one({1});
+  auto half = sized<pagedkv_ops_plan_options>();
+  half.visible_starts = one;
+  Plan plan;
+  EXPECT_TRUE(fails(pagedkv_ops_plan_attention(one, one, one, 4, &half, plan.out()),
+                    "visible_ranges is NULL"));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ def causal_mask(queries, keys, window=None, sinks=0):
     return visible
 
 
-def attention(q, k, v, *, mask=None, scale=None, softcap=None, sink_logits=None):
+def attention(q, k, v, *, mask=None, scale=None, softcap=None, sink_logits=None, alibi_slopes=None):
     """(out, lse) for [tokens, heads, dim] tensors. Without `mask`, q is the causal tail of k."""
     q, k, v = as_float64(q), as_float64(k), as_float64(v)
     group = q.shape[1] // k.shape[1]
@@ -38,6 +38,9 @@ def attention(q, k, v, *, mask=None, scale=None, softcap=None, sink_logits=None)
     scores = np.einsum("qhd,khd->qhk", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        distances = abs(np.arange(len(k) - len(q), len(k))[:, None, None] - np.arange(len(k)))
+        scores = scores - as_float64(alibi_slopes)[:, None] * distances
     mask = causal_mask(len(q), len(k)) if mask is None else mask
     scores = np.where(mask[:, None, :], scores, -np.inf)
     lse = np.logaddexp.reduce(scores, axis=2)

@@ -14,7 +14,7 @@ from bench.case import Case, Data, Rotation
 from bench.compare import Targets, compare
 from bench.results import Figure, Results
 from bench.session import BASELINE, OURS, Options, Session, ratio
-from bench.suites import quality, scale
+from bench.suites import engine, quality, scale
 
 TINY = Case("tiny", 4, 2, 32, (96, 96), new=3, shared=40)
 
@@ -190,3 +190,14 @@ def test_int8_loses_less_than_q8_0_on_keys_with_huge_channels():
     quality.run(session)
     assert [f.met for f in session.results.figures if f.met is not None] == [True] * 5
     assert session.results.failures == []
+
+
+def test_the_engine_suite_checks_and_compares_every_layout(monkeypatch):
+    monkeypatch.setattr(engine, "A", dataclasses.replace(TINY, name="A"))
+    monkeypatch.setattr(engine, "_PLANNING", dataclasses.replace(TINY, name="planning"))
+    with closing(start("none")) as session:
+        session.options = dataclasses.replace(session.options, cases=["A", "planning"])
+        engine.run(session)
+    assert session.results.failures == []
+    layouts = [figure.format.split()[1] for figure in session.results.figures]
+    assert layouts == ["NHD", "dense", "packed", "HND", "x-split", "NHD"]

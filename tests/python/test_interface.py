@@ -12,6 +12,8 @@ from binding import make_cache
 
 _SCATTER = "key, value, key_cache, value_cache, slot_mapping"
 _SCALES = "kv_cache_dtype='auto', k_scale=None, v_scale=None"
+_SCORES = "scale=None, softcap=None, sink_logits=None, alibi_slopes=None"
+_RESULTS = "out=None, return_lse=False"
 _GATHER = (
     "key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset=None, "
     "is_seq_lens_cumsum=False, cache_mode='Norm'"
@@ -81,6 +83,12 @@ CALLS = {
     "ops.set_paged_kv_cache_for_mla": f"output, k, v, k_pe, num_requests, {_SIZES}",
     "ops.set_paged_kv_cache_v2_for_mla": "output, cached_k, cached_v, cached_k_pe, new_k, new_v, "
     f"new_k_pe, num_requests, cu_ctx_cached_kv_lens, {_SIZES}",
+    "ops.plan_attention": "query_starts, kv_lengths, block_tables, block_size, *, causal=True, "
+    "window=None, chunk=None, visible=None",
+    "ops.paged_attention": f"plan, q, key_cache, value_cache, *, {_SCORES}, {_SCALES}, {_RESULTS}",
+    "ops.packed_bytes": "layer, block_size",
+    "ops.write_packed": "layer, k, v, pool, slot_mapping",
+    "ops.packed_attention": f"plan, layer, q, pool, *, {_SCORES}, {_RESULTS}",
     "ops.synchronize": "device",
     "transformers.enable": "model, *, format=None, memory=None, window=None, sinks=None, "
     "reuse=True, keep_hidden=False, frozen=False, **options",
@@ -92,6 +100,7 @@ PROPERTIES = {
     "Sequence.tokens",
     "Step.is_open",
     "Step.positions",
+    "ops.Plan.tokens",
     "transformers.Handle.cache",
 }
 RESULTS = {
@@ -107,7 +116,7 @@ ERRORS = {
     "BadRecord": Exception,
     "IoError": OSError,
 }
-OTHERS = {"Sequence", "Step", "Store", "ops", "transformers.Handle"}
+OTHERS = {"Sequence", "Step", "Store", "ops", "ops.Plan", "transformers.Handle"}
 
 
 def public_names():

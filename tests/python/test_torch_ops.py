@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 import pagedkv
 import pagedkv.torch
 import reference
-from operator_samples import sample_arguments
+from operator_samples import MOVES, sample_arguments
 from pagedkv import ops
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"synchronize"}))
+@pytest.mark.parametrize("name", MOVES)
 def test_operator_passes_opcheck_and_has_the_python_signature(name):
     forms = getattr(torch.ops.pagedkv, name)
     operator = forms.sized if name == "swap_blocks" else forms.default

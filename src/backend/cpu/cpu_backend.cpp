@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "backend/cpu/attention/task.h"
 #include "backend/cpu/formats/rows.h"
 #include "backend/cpu/page_layout.h"
 #include "backend/cpu/runner.h"
@@ -17,20 +16,16 @@
 namespace pagedkv::cpu {
 namespace {
 
-/// Narrower vectors with transposed keys beat wider ones whose panel does not fit in a page.
-const KernelSet& kernels_for(int64_t page_size) {
-  return page_size % 32 == 16 ? choose_kernel_set(16) : choose_kernel_set();
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Model& model, int64_t bytes, std::shared_ptr<Executor> executor,
              const MappedFile& spill)
       : arena_(bytes, spill),
-        context_{model, kernels_for(model.page_size), arena_.data(), {}, std::move(executor)} {
+        context_{
+            model, kernels_for_pages(model.page_size), arena_.data(), {}, std::move(executor)} {
     for (const LayerSpec& layer : model.layers) {
-      context_.layers.push_back(arrange_in_pages(layer, model.page_size,
-                                                 context_.kernels.attention.panel, arena_.data()));
+      context_.layers.push_back(
+          arrange_in_pages(layer, model.page_size, context_.kernels, arena_.data()));
     }
   }
 

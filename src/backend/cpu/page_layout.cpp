@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/cpu/attention/task.h"
+
 namespace pagedkv::cpu {
 namespace {
 
@@ -106,8 +108,13 @@ void get_affine(const PlaneView& plane, const std::byte* head, int64_t slot, std
 
 }  // namespace
 
-KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, int64_t panel,
+const KernelSet& kernels_for_pages(int64_t page_size) {
+  return page_size % 32 == 16 ? choose_kernel_set(16) : choose_kernel_set();
+}
+
+KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, const KernelSet& kernels,
                         std::byte* memory) {
+  const int64_t panel = kernels.attention.panel;
   KvView kv = view_in_pages(layer, page_size, memory);
   if (kv.latent) return kv;  // A latent key is also a value, and float values are rows.
   PlaneView& keys = kv.keys;

@@ -4,16 +4,20 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cpu/kernel_set.h"
 #include "backend/kv_view.h"
 #include "model/model.h"
 #include "plan/plan.h"
 
 namespace pagedkv::cpu {
 
+/// Narrower vectors with transposed keys beat wider ones whose panel does not fit in a page.
+const KernelSet& kernels_for_pages(int64_t page_size);
+
 /// `view_in_pages`, with rows interleaved wherever the sizes allow it. One vector then holds a
 /// channel of many keys, and for an integer dot product one lane holds the same channel of two
-/// values. `panel` is that of the `AttentionKernels`. The functions below take such views.
-KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, int64_t panel,
+/// values. The functions below take such views.
+KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, const KernelSet& kernels,
                         std::byte* memory);
 
 /// Between a slot of a `head` of the plane and a row in one piece: its codes, then its `Affine`.

@@ -1,23 +1,16 @@
 #include "backend/cpu/runner.h"
 
-#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "backend/cpu/attention/attend.h"
-#include "backend/cpu/formats/rows.h"
 #include "backend/cpu/page_layout.h"
-#include "backend/cpu/scratch.h"
-#include "base/check.h"
+#include "backend/cpu/write.h"
 #include "base/views.h"
 #include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
 namespace {
-
-// Tokens of one head that a task writes: a few panels, so tasks seldom share a cache line.
-constexpr int64_t kWriteTokens = 128;
-// Scattering an element takes about as long as this many multiply-adds.
-constexpr int64_t kWriteCost = 16;
 
 class Runner final : public StepRunner {
  public:
@@ -32,37 +25,14 @@ class Runner final : public StepRunner {
   }
 
   void write(size_t layer, const TensorView& k, const TensorView* v) override {
-    const KvView& kv = context_.layers[layer];
     const LayerSpec& spec = context_.model.layers[layer];
-    const RowKernels& rows = context_.kernels.rows;
     const Angles* angles = workspace_.angles_for(&spec.rotation);
-    const std::vector<Slot>& slots = writes_.slots[spec.group];
-    const int64_t tokens = std::ssize(slots);
-    const auto write_head = [&](int64_t task) {
-      const int64_t head = task % spec.kv_heads;
-      const int64_t first = task / spec.kv_heads * kWriteTokens;
-      float* row = nullptr;
-      float* encoded = nullptr;
-      const int64_t dim = std::max(spec.keys.dim, spec.values.dim);
-      borrow_scratch({{&row, dim}, {&encoded, stored_row_floats(dim)}});
-      for (int64_t token = first; token < std::min(first + kWriteTokens, tokens); ++token) {
-        const auto put = [&](const PlaneView& plane) {
-          auto* bytes = reinterpret_cast<std::byte*>(encoded);
-          rows.encode(plane, row, bytes);
-          put_row(plane, bytes, plane.head(slots[token].page, head), slots[token].index);
-        };
-        rows.load(k.dtype, address(k, token, head), k.strides[2], spec.keys.dim, row);
-        if (angles != nullptr) {
-          angles->rotate(spec.rotation, token, writes_.positions[token], row, 1, 0);
-        }
-        put(kv.keys);
-        if (v == nullptr) continue;
-        rows.load(v->dtype, address(*v, token, head), v->strides[2], spec.values.dim, row);
-        put(kv.values);
-      }
+    const auto rotate = [&](int64_t token, float* key) {
+      angles->rotate(spec.rotation, token, writes_.positions[token], key, 1, 0);
     };
-    run_tasks(*context_.executor, ceil_div(tokens, kWriteTokens) * spec.kv_heads,
-              tokens * spec.kv_heads * spec.keys.dim * kWriteCost, std::ref(write_head));
+    cpu::write(context_.layers[layer], writes_.slots[spec.group], k, v,
+               angles != nullptr ? KeyRotation(std::ref(rotate)) : nullptr, context_.kernels,
+               *context_.executor);
   }
 
   void attend(size_t layer, const AttendArguments& with) override {

@@ -8,12 +8,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pagedkv
-from operator_samples import sample_arguments
+from operator_samples import MOVES, sample_arguments
 from pagedkv import ops
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda:0")
-NAMES = sorted(set(ops.__all__) - {"synchronize"})
 SMALL = ("_mapping", "_tables", "_lens", "_offset", "_offsets", "_scale")
 
 
@@ -34,7 +33,7 @@ def check_on_gpu(operator, name, small_on_host):
 
 
 @pytest.mark.parametrize("small_on_host", [False, True], ids=["all on GPU", "indexes on host"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MOVES)
 def test_an_operator_runs_on_the_current_stream(name, small_on_host):
     with torch.cuda.stream(torch.cuda.Stream()):
         check_on_gpu(getattr(ops, name), name, small_on_host)
@@ -44,7 +43,7 @@ def test_an_operator_runs_on_the_current_stream(name, small_on_host):
 def test_every_operator_runs_through_torchs_dispatcher():
     import pagedkv.torch  # noqa: F401
 
-    for name in NAMES:
+    for name in MOVES:
         check_on_gpu(getattr(torch.ops.pagedkv, name), name, small_on_host=False)
 
 

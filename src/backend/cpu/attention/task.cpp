@@ -43,7 +43,8 @@ void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, f
   }
   const int64_t dim = call.kv.values.dim;
   const MutableTensorView& out = call.with.out;
-  scale_row(sums, dim, hn::Set(DF(), empty ? 0 : factor / total * unit_of(call.kv.values)));
+  const float unit = unit_of(call.kv.values) * call.kv.values.head_scale(head / call.heads_per_kv);
+  scale_row(sums, dim, hn::Set(DF(), empty ? 0 : factor / total * unit));
   call.kernels.rows.unmix(call.kv.values, sums);
   call.kernels.rows.store(sums, dim, out.dtype, address(out, token, head), out.strides[2]);
   if (call.with.lse) {
@@ -155,7 +156,7 @@ class Task {
     const TensorView& q = call_.with.q;
     const PlaneView& keys = call_.kv.keys;
     const int64_t stride = scorer_.query_stride();
-    const float scale = call_.with.score.factor(unit_of(keys));
+    const float scale = call_.with.score.factor(unit_of(keys) * keys.head_scale(kv_head_));
     float* rows = scorer_.queries;
     for (const int32_t token : tokens_) {
       for (int64_t i = 0; i < group_; ++i) {

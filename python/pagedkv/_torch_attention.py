@@ -1,0 +1,139 @@
+"""`plan_attention` and `paged_attention` as torch operators, which pass only tensors and numbers.
+
+So a plan is a tensor that holds the arguments that it was made from. Unlike a handle, it stays
+right however a compiler copies or reuses it. The plans themselves are remembered by those bytes.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagedkv import ops
+from pagedkv._errors import InvalidArgument
+
+# The tensor starts with the block size and the three options, then the shape of each array.
+_OPTIONS = 4
+_RANKS = {
+    "query_starts": 1,
+    "kv_lengths": 1,
+    "block_tables": 2,
+    "visible_starts": 1,
+    "visible_ranges": 2,
+}
+_HEADER = _OPTIONS + sum(_RANKS.values())
+_PLANS_KEPT = 8  # A model has a plan for each kind of layer.
+
+
+@functools.lru_cache(maxsize=_PLANS_KEPT)
+def _plan_of(encoded: bytes) -> ops.Plan:
+    words = np.frombuffer(encoded, np.int64)
+    block_size, causal, window, chunk, *sizes = words[:_HEADER].tolist()
+    arrays, start = [], _HEADER
+    for rank in _RANKS.values():
+        shape, sizes = sizes[:rank], sizes[rank:]
+        arrays.append(words[start : start + math.prod(shape)].reshape(shape))
+        start += math.prod(shape)
+    starts, lengths, tables, visible_starts, visible_ranges = arrays
+    return ops.plan_attention(
+        starts,
+        lengths,
+        tables,
+        block_size,
+        causal=bool(causal),
+        window=window or None,
+        chunk=chunk or None,
+        visible=(visible_starts, visible_ranges) if len(visible_starts) else None,
+    )
+
+
+def plan_attention(
+    query_starts: Tensor,
+    kv_lengths: Tensor,
+    block_tables: Tensor,
+    block_size: int,
+    causal: bool = True,
+    window: int | None = None,
+    chunk: int | None = None,
+    visible_starts: Tensor | None = None,
+    visible_ranges: Tensor | None = None,
+) -> Tensor:
+    arrays = query_starts, kv_lengths, block_tables, visible_starts, visible_ranges
+    visible: Any = None if visible_starts is None and visible_ranges is None else arrays[3:]
+    # This checks the arguments as they were given, which the encoding could hide a fault of.
+    ops.plan_attention(
+        *arrays[:3], block_size, causal=causal, window=window, chunk=chunk, visible=visible
+    )
+    header = [block_size, causal, window or 0, chunk or 0]
+    for array, rank in zip(arrays, _RANKS.values(), strict=True):
+        header += (*(() if array is None else array.shape), 0, 0)[:rank]
+    given = [array.flatten().long() for array in arrays if array is not None]
+    return torch.cat([torch.tensor(header, dtype=torch.int64, device="cpu"), *given])
+
+
+def _fake_plan(*args: Any) -> Tensor:
+    size = _HEADER + sum(each.numel() for each in args if isinstance(each, Tensor))
+    result: Tensor = args[0].new_empty(size, dtype=torch.int64)
+    return result
+
+
+def paged_attention(
+    plan: Tensor,
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    kv_cache_dtype: str = "auto",
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    try:
+        native = _plan_of(plan.numpy().tobytes())
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(
+            "paged_attention: pass plan as torch.ops.pagedkv.plan_attention returned it"
+        ) from error
+    return ops.paged_attention(
+        native,
+        q,
+        key_cache,
+        value_cache,
+        scale=scale,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        alibi_slopes=alibi_slopes,
+        kv_cache_dtype=kv_cache_dtype,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        return_lse=True,
+    )
+
+
+def _fake_attention(
+    plan: Tensor, q: Tensor, key_cache: Tensor, value_cache: Tensor, *args: Any
+) -> tuple[Tensor, Tensor]:
+    x_split = key_cache.dim() == 5
+    rows = q.shape[:2]
+    value_dim = value_cache.shape[2 if x_split else -1]
+    return q.new_empty((*rows, value_dim)), q.new_empty(rows, dtype=torch.float32)
+
+
+#: The schema and the fake implementation of each.
+PLAN = (
+    "(Tensor query_starts, Tensor kv_lengths, Tensor block_tables, SymInt block_size,"
+    " bool causal=True, SymInt? window=None, SymInt? chunk=None, Tensor? visible_starts=None,"
+    " Tensor? visible_ranges=None) -> Tensor",
+    _fake_plan,
+)
+ATTEND = (
+    "(Tensor plan, Tensor q, Tensor key_cache, Tensor value_cache, float? scale=None,"
+    " float? softcap=None, Tensor? sink_logits=None, Tensor? alibi_slopes=None,"
+    " str kv_cache_dtype='auto', Tensor? k_scale=None, Tensor? v_scale=None) -> (Tensor, Tensor)",
+    _fake_attention,
+)

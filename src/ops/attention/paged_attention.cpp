@@ -1,0 +1,148 @@
+// Describes an engine's caches to the kernels.
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "base/check.h"
+#include "ops/attention/plan_impl.h"
+#include "ops/call_context.h"
+
+namespace pagedkv::ops {
+namespace {
+
+constexpr std::string_view kPagedCall = "paged_attention";
+constexpr size_t kSplitKeyRank = 5;
+
+/// One dimension of a cache. Its stride counts bytes.
+struct Axis {
+  int64_t size = 1;
+  int64_t stride = 0;
+};
+
+/// A row is `units` runs of `channels`.
+struct CacheAxes {
+  Axis blocks;
+  Axis slots;
+  Axis heads;
+  Axis units;
+  Axis channels;
+};
+
+CacheAxes axes_of(Argument argument, const TensorView& cache, bool split, bool is_key) {
+  const auto axis = [&](size_t i) {
+    return Axis{cache.shape[i], cache.shape[i] > 1 ? cache.strides[i] * size_of(cache.dtype) : 0};
+  };
+  if (split && is_key) {
+    check_view(argument, cache);
+    check_dense_from(argument, cache, kSplitKeyRank - 1, "the last dimension");
+    return {axis(0), axis(3), axis(1), axis(2), axis(4)};
+  }
+  if (split) {
+    check_rank(argument, cache, 4, "[blocks, heads, dim, block_size], as key_cache is x-split");
+    return {axis(0), axis(3), axis(1), {}, axis(2)};
+  }
+  const bool one_head = cache.rank == 3;
+  check_rank(argument, cache, one_head ? 3 : 4, "[blocks, block_size, kv_heads, dim]");
+  return {axis(0), axis(1), one_head ? Axis() : axis(2), {}, axis(cache.rank - 1)};
+}
+
+Format format_of(Argument argument, const TensorView& cache, std::optional<DType> float8) {
+  if (float8) check_float8_storage(argument, cache, *float8);
+  switch (float8.value_or(cache.dtype)) {
+    case DType::kFloat32:
+      return Format::kFloat32;
+    case DType::kFloat16:
+      return Format::kFloat16;
+    case DType::kBFloat16:
+      return Format::kBFloat16;
+    case DType::kFloat8E4M3:
+      return Format::kFloat8E4M3;
+    case DType::kFloat8E5M2:
+      return Format::kFloat8E5M2;
+    default:
+      fail(argument, " has dtype ", cache.dtype, "; pass it as float32, float16, bfloat16 or a ",
+           "float8 type, or name the FP8 format of uint8 in kv_cache_dtype");
+  }
+}
+
+PlaneView plane_of(Argument argument, const TensorView& cache, CacheAxes axes,
+                   std::optional<DType> float8) {
+  PlaneView plane;
+  plane.format = format_of(argument, cache, float8);
+  plane.dim = checked_mul(axes.units.size, axes.channels.size, "a head size");
+  require(plane.dim >= 1 && plane.dim <= kMaxLayerSize && axes.heads.size >= 1, argument, " has ",
+          axes.heads.size, " heads of dim ", plane.dim,
+          "; pass at least one head, with a dim from 1 to ", kMaxLayerSize);
+  const int64_t element = size_of(cache.dtype);
+  if (axes.channels.size > 1 && axes.channels.stride != element) {
+    axes.units = std::exchange(axes.channels, {});
+  }
+  plane.data = static_cast<std::byte*>(const_cast<void*>(cache.data));
+  plane.page_stride = axes.blocks.stride;
+  plane.head_stride = axes.heads.stride;
+  plane.slot_stride = axes.slots.stride;
+  plane.unit_bytes = axes.channels.size * element;
+  if (axes.units.size > 1) {
+    require(axes.units.stride != 0, argument, " repeats one element along dim; pass a dense copy");
+    plane.unit_stride = axes.units.stride;
+  }
+  return plane;
+}
+
+/// Gives `plane` one scale, or one for each head, which then lie in the result. Without FP8 the
+/// scale is ignored, as the scatters ignore it, so an engine may always pass its layer's.
+std::vector<float> apply_scales(CallContext& context, const char* name, const Scale& scale,
+                                int64_t heads, PlaneView& plane) {
+  if (!is_float8(plane.format)) return {};
+  MovePart part{};
+  part.shape = {heads, 1, plane.dim};
+  context.read_scales(name, scale, part);
+  for (const float each : part.scales) check_float8_scale("paged_attention: ", name, each);
+  if (part.scales.size() == 1) {
+    plane.scale = part.scales[0];
+  } else {
+    plane.head_scales = part.scales.data();
+  }
+  return std::move(part.scales);
+}
+
+/// Whether each value is the front of its key, as in MLA.
+bool is_latent(const PlaneView& keys, const PlaneView& values) {
+  return keys.data == values.data && keys.format == values.format && values.dim <= keys.dim &&
+         keys.page_stride == values.page_stride && keys.head_stride == values.head_stride &&
+         keys.slot_stride == values.slot_stride && !keys.scattered() && !values.scattered();
+}
+
+}  // namespace
+
+void paged_attention(const Plan& plan, const TensorView& q, const TensorView& key_cache,
+                     const TensorView& value_cache, const MutableTensorView& out,
+                     const AttentionOptions& attention, std::string_view kv_cache_dtype,
+                     const Scale& k_scale, const Scale& v_scale, const Options& options) {
+  constexpr Argument kKeys{kPagedCall, "key_cache"};
+  constexpr Argument kValues{kPagedCall, "value_cache"};
+  detail::PlanImpl& impl = detail::PlanImpl::of(kPagedCall, plan);
+  check_on_host(kPagedCall, {{"q", q}, {kKeys.name, key_cache}, {kValues.name, value_cache}});
+  CallContext context(kPagedCall, {kKeys.name, key_cache}, options);
+  const std::optional<DType> float8 = float8_named(kPagedCall, kv_cache_dtype);
+  const bool split = key_cache.rank == kSplitKeyRank;
+  const CacheAxes keys = axes_of(kKeys, key_cache, split, true);
+  const CacheAxes values = axes_of(kValues, value_cache, split, false);
+  require(keys.heads.size == values.heads.size, kKeys, " has ", keys.heads.size,
+          " heads, but value_cache has ", values.heads.size, "; they must agree");
+  impl.check_blocks(kKeys, keys.blocks.size, keys.slots.size);
+  impl.check_blocks(kValues, values.blocks.size, values.slots.size);
+
+  KvView kv{.kv_heads = keys.heads.size,
+            .keys = plane_of(kKeys, key_cache, keys, float8),
+            .values = plane_of(kValues, value_cache, values, float8)};
+  const auto key_scales = apply_scales(context, "k_scale", k_scale, kv.kv_heads, kv.keys);
+  const auto value_scales = apply_scales(context, "v_scale", v_scale, kv.kv_heads, kv.values);
+  kv.latent = is_latent(kv.keys, kv.values);
+  impl.attend(
+      {kPagedCall, q, out, attention, {{kKeys.name, key_cache}, {kValues.name, value_cache}}}, kv,
+      cpu::choose_kernel_set(), options);
+}
+
+}  // namespace pagedkv::ops
