@@ -54,6 +54,12 @@ TEST(TensorCore, TakesKeysAndValuesOfDifferentFormatsAndSizes) {
   decode_and_prefill({4, 2, 192, Format::kBFloat16, 128});
 }
 
+TEST(TensorCore, LeavesOddInt4HeadsToThePlainKernel) {
+  Harness harness(one_layer(layer_of(Format::kInt4, 63)));
+  Twin twin = harness.filled(40);
+  harness.run({{&twin, 1}});
+}
+
 TEST(TensorCore, FindsKeysInMorePagesThanAWarpHasLanes) {
   decode_and_prefill(layer_of(Format::kFloat16, 64), {}, 1);
   decode_and_prefill(layer_of(Format::kInt8, 64), {}, 6);

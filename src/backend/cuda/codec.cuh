@@ -86,8 +86,19 @@ struct Float8Codec {
 template <>
 struct Codec<Format::kFloat8E4M3> : Float8Codec<__NV_E4M3> {
   __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     const auto pair = static_cast<uint16_t>(__byte_perm(word, 0, 0x3120) >> 16 * i);
     return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+#else
+    // Older chips have no such instruction, and CUDA's stand-in has a loop for each code. With its
+    // exponent and fraction in those of a float16, a code is worth 2^-8 of its value. Only NaN has
+    // all seven bits set, so only there does adding 1 carry into the top bit of the exponent.
+    const uint32_t upper = word << 8 * (1 - i);
+    const uint32_t magnitudes = upper >> 1 & 0x3F803F80;
+    const uint32_t small =
+        (upper & 0x80008000) | magnitudes | ((magnitudes + 0x800080) & 0x40004000);
+    return bits_as<uint32_t>(__hmul2(bits_as<__half2>(small), __float2half2_rn(256)));
+#endif
   }
 };
 

@@ -133,15 +133,17 @@ __device__ __forceinline__ float exp2(float x) {
 
 /// wgmma.m64n64k16 starts `sums` = a x b, plus `sums` if `adds`. A warp holds its 16 rows of `a`,
 /// and of eight matrices of `sums`, as it would for mma. `b` lies in shared memory in rows of 128
-/// bytes with the 128-byte swizzle: 64 rows of which 16 elements count, or if `kTransposed` 16
-/// rows.
+/// bytes with the 128-byte swizzle. It is K-major, with a row for each of its 64 columns, or if
+/// `kTransposed` MN-major, with a row for each of its 16 rows.
 template <class T, bool kTransposed>
 __device__ __forceinline__ void start_product(float (*sums)[4], const uint32_t (&a)[4],
                                               const void* b, bool adds) {
-  // The fields are the address, a stride that this layout does not use, the bytes from one row to
-  // the eighth after it, and the swizzle. The first three count units of 16 bytes.
-  const uint64_t descriptor =
-      uint64_t{1024 / 16 | 1 << 30} << 32 | (shared_address(b) / 16 + (1 << 16));
+  // The first three fields count units of 16 bytes. The leading offset would step to the next 64
+  // columns, so it is unused at this size.
+  constexpr uint64_t kLeadingOffset = uint64_t{1} << 16;
+  constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  const uint64_t descriptor = shared_address(b) / 16 | kLeadingOffset | kEightRows | kSwizzle128;
   if constexpr (std::is_same_v<T, __half>) {
     PAGEDKV_WGMMA("f16");
   } else {

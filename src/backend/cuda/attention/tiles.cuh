@@ -27,9 +27,9 @@ struct Swizzled {
     return chunk_at(kRows, row, chunk);
   }
 
-  /// The address that is `rows` and `chunks` further than `offset`. With constants it needs fewer
-  /// registers than `at`. In their lowest three bits, they must share no bit with that row and
-  /// chunk.
+  /// Given the `offset` of (row, chunk) in a matrix that starts at a multiple of 128, returns the
+  /// address of (row + rows, chunk + chunks). With constants it needs fewer registers than `at`.
+  /// Neither sum may carry in its lowest three bits, so that it is also an exclusive or.
   __device__ __forceinline__ static std::byte* moved(int offset, int rows, int chunks) {
     return shared_array<std::byte>((offset ^ ((rows ^ chunks) % kLineChunks * kChunk)) +
                                    (chunks / kLineChunks * kRows + rows) * kLineChunks * kChunk);

@@ -92,7 +92,8 @@ WideLayout::WideLayout(const LayerLayout& layer, WideTiling tiling) {
 
 std::optional<Variant> choose_variant(const LayerLayout& layer, int64_t page_multiple,
                                       const Chip& chip) {
-  int64_t offsets = 0;
+  // Queries are copied in whole chunks too. Only an odd size of int4 passes the rest without that.
+  int64_t offsets = int64_t{layer.keys.dim} * 2;
   for (const PlaneLayout& plane : {layer.keys, layer.values}) {
     offsets |= reinterpret_cast<intptr_t>(plane.data) | page_multiple * plane.page_stride |
                plane.head_stride | plane.slot_stride | plane.affines | plane.code_bytes;

@@ -110,8 +110,9 @@ struct WideTiling {
       : coded(operands == Operands::kCodes),
         key_dim(padded_dim),
         value_dim(std::min(padded_dim, int{kLatentValue})) {
-    // A thread has registers for 128 sums, beside the scores of a tile. Codes need more for scales,
-    // and more shared memory too.
+    // A thread has registers for 128 sums: one tile of rows with 256 channels, or two with 128.
+    // That many leave room for the scores of only 32 keys. Codes need registers for their scales,
+    // so they get twice the warps with one tile each, and memory to wait in, so half the keys.
     if (warpgroups) {
       keys = 128;
       row_warps = 8;

@@ -84,6 +84,9 @@ struct WarpgroupWarp {
 template <Operands kOperands, int kDim>
 __global__ void __launch_bounds__(kWarpgroupThreads, 1)
     warpgroup_attention_kernel(const __grid_constant__ TensorCall tensor) {
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  __trap();  // The flags of a parent project may add other chips, on which this is never launched.
+#else
   using Warp = WarpgroupWarp<kOperands, kDim>;
   const BlockRows rows(tensor.call, blockIdx.x);
   const int tiles = (rows.keys + Warp::kKeys - 1) / Warp::kKeys;
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 1)
   copy(0);
   warp.template weigh<0>(tensor, rows, 0, loader.header(0));
   // A round ends with the softmax. If the wait for the values followed it in the same round, the
-  // assembler would move that wait ahead of it.
+  // assembler would move that wait ahead of it, and the two would no longer overlap.
   for (int tile = 1;; ++tile) {
     ptx::wait_for_copies();
     loader.widen_values(tile - 1);
@@ -130,6 +133,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 1)
   warp.start_values(loader.values(tiles - 1));
   warp.wait_for_values();
   finish_wide_block<kDim>(tensor, rows, warp.softmax, 0);
+#endif
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ __device__ __forceinline__ uint4 widen_chunk(const std::byte* codes, int chunk) 
 }
 
 /// Each warp brings its share of every tile's rows. A tile may be read after its `copy`, a wait for
-/// the copies, its `widen` and a barrier. Its place is that of the tile before the last.
+/// the copies, its `widen` and a barrier. Tile t overwrites tile t - 2.
 template <Operands kOperands, int kDim, bool kWarpgroups>
 class TileLoader {
   static constexpr int kKeys = WideTiling(kOperands, kDim, kWarpgroups).keys;
