@@ -82,11 +82,11 @@ class Engine:
         else:
             ops.reshape_and_cache_flash(k, v, caches[0], caches[1], slots)
 
-    def plan(self) -> ops.Plan:
+    def plan(self) -> ops.AttentionPlan:
         tables = self._starts, self._lengths, self._tables
         return ops.plan_attention(*tables, self._size, window=self._data.case.window)
 
-    def attend(self, plan: ops.Plan, layer: int) -> None:
+    def attend(self, plan: ops.AttentionPlan, layer: int) -> None:
         caches = self._layers[layer]
         self._write(caches, self._k, self._v, self._slots)
         if self._layout == "packed":

@@ -99,7 +99,7 @@ PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DL
 // on the CPU, and refuse a tensor on a GPU.
 
 /// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once.
-typedef struct pagedkv_ops_plan pagedkv_ops_plan;
+typedef struct pagedkv_ops_attention_plan pagedkv_ops_attention_plan;
 
 /// Which keys a query sees. A request's queries stand at the positions of its last tokens.
 typedef struct pagedkv_ops_plan_options {
@@ -118,8 +118,8 @@ typedef struct pagedkv_ops_plan_options {
 /// `block_tables[r][i / block_size]`. Entries of blocks in which no query sees a key are not read.
 PAGEDKV_API pagedkv_status pagedkv_ops_plan_attention(
     const DLTensor* query_starts, const DLTensor* kv_lengths, const DLTensor* block_tables,
-    int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_plan** plan);
-PAGEDKV_API void pagedkv_ops_plan_destroy(pagedkv_ops_plan* plan);
+    int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_attention_plan** plan);
+PAGEDKV_API void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan);
 
 typedef struct pagedkv_ops_attention_options {
   int64_t struct_size;
@@ -141,7 +141,7 @@ typedef struct pagedkv_ops_attention_options {
 /// a slice of its key. `kv_cache_dtype` and the scales are those that wrote them. Slots that no
 /// query sees may hold anything.
 PAGEDKV_API pagedkv_status pagedkv_ops_paged_attention(
-    const pagedkv_ops_plan* plan, const DLTensor* q, const DLTensor* key_cache,
+    const pagedkv_ops_attention_plan* plan, const DLTensor* q, const DLTensor* key_cache,
     const DLTensor* value_cache, const DLTensor* out,
     const pagedkv_ops_attention_options* attention, const char* kv_cache_dtype,
     const DLTensor* k_scale, const DLTensor* v_scale, const pagedkv_ops_options* options);
@@ -166,7 +166,7 @@ PAGEDKV_API pagedkv_status pagedkv_ops_write_packed(const pagedkv_layer* layer, 
 /// `pagedkv_ops_paged_attention` over such a pool. If the layer has a `window`, the plan must have
 /// the same.
 PAGEDKV_API pagedkv_status pagedkv_ops_packed_attention(
-    const pagedkv_ops_plan* plan, const pagedkv_layer* layer, const DLTensor* q,
+    const pagedkv_ops_attention_plan* plan, const pagedkv_layer* layer, const DLTensor* q,
     const DLTensor* pool, const DLTensor* out, const pagedkv_ops_attention_options* attention,
     const pagedkv_ops_options* options);
 

@@ -37,14 +37,14 @@ struct PlanOptions {
 
 /// What the queries of one batch attend to. It keeps no tensor, and copies of it are cheap.
 /// Threads: calls may use one plan at once.
-class PAGEDKV_API Plan {
+class PAGEDKV_API AttentionPlan {
  public:
   /// The queries of all requests.
   [[nodiscard]] int64_t tokens() const;
 
  private:
   friend struct detail::PlanImpl;
-  explicit Plan(std::shared_ptr<detail::PlanImpl> impl);
+  explicit AttentionPlan(std::shared_ptr<detail::PlanImpl> impl);
 
   std::shared_ptr<detail::PlanImpl> impl_;
 };
@@ -53,9 +53,10 @@ class PAGEDKV_API Plan {
 /// `kv_lengths[r]` keys, the new ones among them. Its key i lies in slot i % block_size of block
 /// `block_tables[r][i / block_size]`. Entries of blocks in which no query sees a key are not read.
 /// Requests whose tables begin alike read those blocks once.
-PAGEDKV_API Plan plan_attention(const TensorView& query_starts, const TensorView& kv_lengths,
-                                const TensorView& block_tables, int64_t block_size,
-                                const PlanOptions& options = {});
+PAGEDKV_API AttentionPlan plan_attention(const TensorView& query_starts,
+                                         const TensorView& kv_lengths,
+                                         const TensorView& block_tables, int64_t block_size,
+                                         const PlanOptions& options = {});
 
 struct AttentionOptions {
   std::optional<float> scale{};    ///< Multiplies q.k; 1 / sqrt(head_dim) by default.
@@ -70,15 +71,16 @@ struct AttentionOptions {
 
 /// Attends from `q`, [tokens, query_heads, head_dim], into `out`, [tokens, query_heads, value_dim].
 /// Rows past the plan's tokens are padding, and are left alone. `out` may be `q` itself. A query
-/// that sees no key gets zeros, and a log-sum-exp of minus infinity.
+/// that sees no key gets zeros, and a log-sum-exp of minus infinity even with a sink.
 ///
 /// The caches are [blocks, block_size, kv_heads, dim] with any strides, so HND storage is a
 /// permuted view, and an MLA value a slice of its key. With one KV head they may lack that
 /// dimension. Or they are in the x-split layout of `reshape_and_cache`. They hold float32, float16,
 /// bfloat16 or FP8, whose codes are multiplied by the scales. `kv_cache_dtype` names the format of
 /// FP8 that is held in uint8. Slots that no query sees may hold anything.
-PAGEDKV_API void paged_attention(const Plan& plan, const TensorView& q, const TensorView& key_cache,
-                                 const TensorView& value_cache, const MutableTensorView& out,
+PAGEDKV_API void paged_attention(const AttentionPlan& plan, const TensorView& q,
+                                 const TensorView& key_cache, const TensorView& value_cache,
+                                 const MutableTensorView& out,
                                  const AttentionOptions& attention = {},
                                  std::string_view kv_cache_dtype = "auto",
                                  const Scale& k_scale = 1.0F, const Scale& v_scale = 1.0F,
@@ -100,8 +102,9 @@ PAGEDKV_API void write_packed(const Layer& layer, const TensorView& k,
 
 /// `paged_attention` over what `write_packed` has stored for that layer. If the layer has a
 /// `window`, the plan must have the same.
-PAGEDKV_API void packed_attention(const Plan& plan, const Layer& layer, const TensorView& q,
-                                  const TensorView& pool, const MutableTensorView& out,
+PAGEDKV_API void packed_attention(const AttentionPlan& plan, const Layer& layer,
+                                  const TensorView& q, const TensorView& pool,
+                                  const MutableTensorView& out,
                                   const AttentionOptions& attention = {},
                                   const Options& options = {});
 

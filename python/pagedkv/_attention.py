@@ -19,7 +19,7 @@ _Scale: TypeAlias = _Tensor | SupportsFloat | None
 
 
 @final
-class Plan:
+class AttentionPlan:
     """What the queries of one batch attend to. `plan_attention` makes it.
 
     It keeps no tensor and never changes, so layers and threads may share it.
@@ -34,9 +34,11 @@ class Plan:
         return int(self._native.tokens())
 
 
-def _native(call: str, plan: Plan) -> Any:
-    if not isinstance(plan, Plan):
-        raise InvalidArgument(f"{call}: plan is {plan!r:.60}; pass the result of plan_attention")
+def _native(call: str, plan: AttentionPlan) -> Any:
+    if not isinstance(plan, AttentionPlan):
+        raise InvalidArgument(
+            f"{call}: plan is {plan!r:.60}; pass what pagedkv.ops.plan_attention returns"
+        )
     return plan._native
 
 
@@ -56,7 +58,7 @@ def plan_attention(
     window: int | None = None,
     chunk: int | None = None,
     visible: tuple[_Indexes, _Indexes] | None = None,
-) -> Plan:
+) -> AttentionPlan:
     """Plans one step, for every layer that has these blocks and this mask. Only on the CPU.
 
     A request's queries stand at the positions of its last tokens. Requests whose tables begin
@@ -75,12 +77,12 @@ def plan_attention(
             request in ranges[starts[t] : starts[t + 1]], which are rising [start, stop) pairs.
     """
     tables = query_starts, kv_lengths, block_tables, block_size
-    return Plan(_core.ops.plan_attention(*tables, causal, window, chunk, visible))
+    return AttentionPlan(_core.ops.plan_attention(*tables, causal, window, chunk, visible))
 
 
 @overload
 def paged_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     q: _T,
     key_cache: _Tensor,
     value_cache: _Tensor,
@@ -97,7 +99,7 @@ def paged_attention(
 ) -> _T: ...
 @overload
 def paged_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     q: _T,
     key_cache: _Tensor,
     value_cache: _Tensor,
@@ -113,7 +115,7 @@ def paged_attention(
     return_lse: Literal[True],
 ) -> tuple[_T, _T]: ...
 def paged_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     q: _Tensor,
     key_cache: _Tensor,
     value_cache: _Tensor,
@@ -181,7 +183,7 @@ def write_packed(
 
 @overload
 def packed_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     layer: Layer,
     q: _T,
     pool: _Tensor,
@@ -195,7 +197,7 @@ def packed_attention(
 ) -> _T: ...
 @overload
 def packed_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     layer: Layer,
     q: _T,
     pool: _Tensor,
@@ -208,7 +210,7 @@ def packed_attention(
     return_lse: Literal[True],
 ) -> tuple[_T, _T]: ...
 def packed_attention(
-    plan: Plan,
+    plan: AttentionPlan,
     layer: Layer,
     q: _Tensor,
     pool: _Tensor,

@@ -15,8 +15,9 @@ from torch import Tensor
 from pagedkv import ops
 from pagedkv._errors import InvalidArgument
 
-# The tensor starts with the block size and the three options, then the shape of each array.
-_OPTIONS = 4
+# The tensor holds how many of its words are used, the block size and the three options, the shape
+# of each array, and the arrays. Its own size must follow from shapes alone, so zeros fill the rest.
+_OPTIONS = 5
 _RANKS = {
     "query_starts": 1,
     "kv_lengths": 1,
@@ -29,9 +30,9 @@ _PLANS_KEPT = 8  # A model has a plan for each kind of layer.
 
 
 @functools.lru_cache(maxsize=_PLANS_KEPT)
-def _plan_of(encoded: bytes) -> ops.Plan:
+def _plan_of(encoded: bytes) -> ops.AttentionPlan:
     words = np.frombuffer(encoded, np.int64)
-    block_size, causal, window, chunk, *sizes = words[:_HEADER].tolist()
+    _, block_size, causal, window, chunk, *sizes = words[:_HEADER].tolist()
     arrays, start = [], _HEADER
     for rank in _RANKS.values():
         shape, sizes = sizes[:rank], sizes[rank:]
@@ -67,14 +68,24 @@ def plan_attention(
     ops.plan_attention(
         *arrays[:3], block_size, causal=causal, window=window, chunk=chunk, visible=visible
     )
-    header = [block_size, causal, window or 0, chunk or 0]
+    plan = _empty_plan(*arrays).zero_()
+    # Engines pad their tables to the longest context that they allow, and every layer reads this.
+    width = -(-max(kv_lengths.tolist(), default=0) // block_size)
+    arrays = query_starts, kv_lengths, block_tables[..., :width], visible_starts, visible_ranges
+    header = [0, block_size, causal, window or 0, chunk or 0]
     for array, rank in zip(arrays, _RANKS.values(), strict=True):
         header += (*(() if array is None else array.shape), 0, 0)[:rank]
-    given = [array.flatten().long() for array in arrays if array is not None]
-    return torch.cat([torch.tensor(header, dtype=torch.int64, device="cpu"), *given])
+    words = np.concatenate(
+        [header, *(each.numpy().ravel() for each in arrays if each is not None)],
+        dtype=np.int64,
+        casting="unsafe",
+    )
+    words[0] = len(words)
+    plan.numpy()[: len(words)] = words
+    return plan
 
 
-def _fake_plan(*args: Any) -> Tensor:
+def _empty_plan(*args: Any) -> Tensor:
     size = _HEADER + sum(each.numel() for each in args if isinstance(each, Tensor))
     result: Tensor = args[0].new_empty(size, dtype=torch.int64)
     return result
@@ -94,8 +105,9 @@ def paged_attention(
     v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     try:
-        native = _plan_of(plan.numpy().tobytes())
-    except (TypeError, ValueError) as error:
+        words = plan.numpy()
+        native = _plan_of(words[: words[0]].tobytes())
+    except (IndexError, TypeError, ValueError) as error:
         raise InvalidArgument(
             "paged_attention: pass plan as torch.ops.pagedkv.plan_attention returned it"
         ) from error
@@ -129,7 +141,7 @@ PLAN = (
     "(Tensor query_starts, Tensor kv_lengths, Tensor block_tables, SymInt block_size,"
     " bool causal=True, SymInt? window=None, SymInt? chunk=None, Tensor? visible_starts=None,"
     " Tensor? visible_ranges=None) -> Tensor",
-    _fake_plan,
+    _empty_plan,
 )
 ATTEND = (
     "(Tensor plan, Tensor q, Tensor key_cache, Tensor value_cache, float? scale=None,"

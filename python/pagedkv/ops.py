@@ -18,7 +18,7 @@ import numpy as np
 
 from pagedkv import _core
 from pagedkv._attention import (
-    Plan,
+    AttentionPlan,
     packed_attention,
     packed_bytes,
     paged_attention,
@@ -36,7 +36,7 @@ else:
     _Tensor = Any
 
 __all__ = [
-    "Plan",
+    "AttentionPlan",
     "append_paged_kv_cache_for_mla",
     "concat_and_cache_mla",
     "copy_blocks",

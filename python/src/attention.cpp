@@ -12,8 +12,8 @@
 namespace pagedkv::python {
 namespace {
 
-ops::Plan plan_attention(Any query_starts, Any kv_lengths, Any block_tables, Any block_size,
-                         Any causal, Any window, Any chunk, Any visible) {
+ops::AttentionPlan plan_attention(Any query_starts, Any kv_lengths, Any block_tables,
+                                  Any block_size, Any causal, Any window, Any chunk, Any visible) {
   constexpr Argument kVisible{"plan_attention", "visible"};
   Call call("plan_attention", Threads(nb::none(), nb::none()));
   const TensorView starts = call.indexes(query_starts, "query_starts");
@@ -41,7 +41,7 @@ class Attention {
 
   /// Calls `attend(q, out, attention, options)`, and returns what the caller asked for.
   template <class Attend>
-  nb::object run(const ops::Plan& plan, int64_t value_dim, const Attend& attend) {
+  nb::object run(const ops::AttentionPlan& plan, int64_t value_dim, const Attend& attend) {
     ops::AttentionOptions attention{.scale = call_.optional(to_double, options_[0], "scale"),
                                     .softcap = call_.optional(to_double, options_[1], "softcap"),
                                     .sink_logits = call_.optional_in(options_[2], "sink_logits"),
@@ -70,7 +70,7 @@ class Attention {
 
  private:
   /// A new output, with zeros in the rows that the library leaves alone.
-  Tensor padded(const ops::Plan& plan, DType dtype, std::span<const int64_t> sizes) {
+  Tensor padded(const ops::AttentionPlan& plan, DType dtype, std::span<const int64_t> sizes) {
     Tensor made = call_.result(Device(), dtype, sizes);
     if (sizes[0] > plan.tokens() && made.bytes() > 0) {
       const size_t used = made.bytes() / sizes[0] * plan.tokens();
@@ -84,9 +84,9 @@ class Attention {
   TensorView q_;
 };
 
-nb::object paged_attention(const Threads& threads, const ops::Plan& plan, Any q, Any key_cache,
-                           Any value_cache, Any kv_cache_dtype, Any k_scale, Any v_scale,
-                           const nb::tuple& options) {
+nb::object paged_attention(const Threads& threads, const ops::AttentionPlan& plan, Any q,
+                           Any key_cache, Any value_cache, Any kv_cache_dtype, Any k_scale,
+                           Any v_scale, const nb::tuple& options) {
   Call call("paged_attention", threads);
   Attention attention(call, q, options);
   const TensorView keys = call.in(key_cache, "key_cache");
@@ -114,8 +114,8 @@ void write_packed(const Threads& threads, Any layer, Any k, Any v, Any pool, Any
            call.out(pool, "pool"), call.indexes(slot_mapping, "slot_mapping"));
 }
 
-nb::object packed_attention(const Threads& threads, const ops::Plan& plan, Any layer, Any q,
-                            Any pool, const nb::tuple& options) {
+nb::object packed_attention(const Threads& threads, const ops::AttentionPlan& plan, Any layer,
+                            Any q, Any pool, const nb::tuple& options) {
   Call call("packed_attention", threads);
   Attention attention(call, q, options);
   const Layer stored = to_layer(layer);
@@ -133,7 +133,7 @@ nb::object packed_attention(const Threads& threads, const ops::Plan& plan, Any l
 }  // namespace
 
 void bind_attention(nb::module_& ops) {
-  nb::class_<ops::Plan>(ops, "Plan").def("tokens", &ops::Plan::tokens);
+  nb::class_<ops::AttentionPlan>(ops, "AttentionPlan").def("tokens", &ops::AttentionPlan::tokens);
   define(ops, "plan_attention", plan_attention);
   define(ops, "paged_attention", paged_attention);
   define(ops, "packed_bytes", packed_bytes);

@@ -12,8 +12,8 @@
 using namespace pagedkv;
 using namespace pagedkv::c;
 
-struct pagedkv_ops_plan {
-  ops::Plan plan;
+struct pagedkv_ops_attention_plan {
+  ops::AttentionPlan plan;
 };
 
 namespace {
@@ -135,7 +135,7 @@ pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DLTensor* dst,
 pagedkv_status pagedkv_ops_plan_attention(const DLTensor* query_starts, const DLTensor* kv_lengths,
                                           const DLTensor* block_tables, int64_t block_size,
                                           const pagedkv_ops_plan_options* options,
-                                          pagedkv_ops_plan** plan) {
+                                          pagedkv_ops_attention_plan** plan) {
   return create(__func__, plan, [&] {
     return ops::plan_attention(
         to_view(query_starts, "query_starts"), to_view(kv_lengths, "kv_lengths"),
@@ -143,11 +143,11 @@ pagedkv_status pagedkv_ops_plan_attention(const DLTensor* query_starts, const DL
   });
 }
 
-void pagedkv_ops_plan_destroy(pagedkv_ops_plan* plan) { delete plan; }
+void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan) { delete plan; }
 
-pagedkv_status pagedkv_ops_paged_attention(const pagedkv_ops_plan* plan, const DLTensor* q,
-                                           const DLTensor* key_cache, const DLTensor* value_cache,
-                                           const DLTensor* out,
+pagedkv_status pagedkv_ops_paged_attention(const pagedkv_ops_attention_plan* plan,
+                                           const DLTensor* q, const DLTensor* key_cache,
+                                           const DLTensor* value_cache, const DLTensor* out,
                                            const pagedkv_ops_attention_options* attention,
                                            const char* kv_cache_dtype, const DLTensor* k_scale,
                                            const DLTensor* v_scale,
@@ -179,7 +179,7 @@ pagedkv_status pagedkv_ops_write_packed(const pagedkv_layer* layer, const DLTens
   });
 }
 
-pagedkv_status pagedkv_ops_packed_attention(const pagedkv_ops_plan* plan,
+pagedkv_status pagedkv_ops_packed_attention(const pagedkv_ops_attention_plan* plan,
                                             const pagedkv_layer* layer, const DLTensor* q,
                                             const DLTensor* pool, const DLTensor* out,
                                             const pagedkv_ops_attention_options* attention,

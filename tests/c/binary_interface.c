@@ -328,10 +328,10 @@ FIELD(ops_attention_options, 32, const DLTensor*, lse);
 
 FUNCTION(pagedkv_status, pagedkv_ops_plan_attention,
          (const DLTensor*, const DLTensor*, const DLTensor*, int64_t,
-          const pagedkv_ops_plan_options*, pagedkv_ops_plan**));
-FUNCTION(void, pagedkv_ops_plan_destroy, (pagedkv_ops_plan*));
+          const pagedkv_ops_plan_options*, pagedkv_ops_attention_plan**));
+FUNCTION(void, pagedkv_ops_attention_plan_destroy, (pagedkv_ops_attention_plan*));
 FUNCTION(pagedkv_status, pagedkv_ops_paged_attention,
-         (const pagedkv_ops_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
+         (const pagedkv_ops_attention_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
           const DLTensor*, const pagedkv_ops_attention_options*, const char*, const DLTensor*,
           const DLTensor*, const pagedkv_ops_options*));
 FUNCTION(pagedkv_status, pagedkv_ops_packed_bytes, (const pagedkv_layer*, int64_t, int64_t*));
@@ -339,5 +339,5 @@ FUNCTION(pagedkv_status, pagedkv_ops_write_packed,
          (const pagedkv_layer*, const DLTensor*, const DLTensor*, const DLTensor*, const DLTensor*,
           const pagedkv_ops_options*));
 FUNCTION(pagedkv_status, pagedkv_ops_packed_attention,
-         (const pagedkv_ops_plan*, const pagedkv_layer*, const DLTensor*, const DLTensor*,
+         (const pagedkv_ops_attention_plan*, const pagedkv_layer*, const DLTensor*, const DLTensor*,
           const DLTensor*, const pagedkv_ops_attention_options*, const pagedkv_ops_options*));

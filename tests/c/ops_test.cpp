@@ -201,7 +201,7 @@ TEST(COperators, SynchronizeTakesTheHostAndRefusesDevicesThatAreNotThere) {
   EXPECT_TRUE(fails(pagedkv_ops_synchronize({kDLMetal, 0}, nullptr), "device has device_type 8"));
 }
 
-using Plan = Owner<pagedkv_ops_plan, pagedkv_ops_plan_destroy>;
+using Plan = Owner<pagedkv_ops_attention_plan, pagedkv_ops_attention_plan_destroy>;
 
 /// The one query of a request with five keys, in blocks 2 and 0 of four slots.
 Plan plan_five_keys(const pagedkv_ops_plan_options* options = nullptr) {
@@ -284,7 +284,7 @@ TEST(COperators, AlibiWeighsKeysOnBothSidesOfAQuery) {
 TEST(COperators, AttentionNamesWhatIsMissing) {
   const Floats q({1, 1, kDim});
   const Floats cache({2, 4, 1, kDim});
-  const auto attend = [&](const pagedkv_ops_plan* plan) {
+  const auto attend = [&](const pagedkv_ops_attention_plan* plan) {
     return pagedkv_ops_paged_attention(plan, q, cache, cache, q, nullptr, nullptr, nullptr, nullptr,
                                        nullptr);
   };

@@ -22,7 +22,7 @@ using Ints = std::vector<int64_t>;
 TensorView list(const Ints& values) { return {values.data(), DType::kInt64, {std::ssize(values)}}; }
 
 /// Three queries over the two keys of block 1, of which the first query sees none.
-ops::Plan three_queries() {
+ops::AttentionPlan three_queries() {
   const int64_t block = 1;
   return ops::plan_attention(list({0, 3}), list({2}), {&block, DType::kInt64, {1, 1}}, 2);
 }
@@ -54,7 +54,7 @@ TEST_P(CallersAttention, ReadsEachLayoutAndLeavesPaddingAlone) {
 TEST_P(CallersAttention, ThreadsShareOnePlan) {
   constexpr int64_t kKeys = 4096;  // Enough to be split, so that calls need partial results.
   const int64_t block = 0;
-  const ops::Plan plan =
+  const ops::AttentionPlan plan =
       ops::plan_attention(list({0, 1}), list({kKeys}), {&block, DType::kInt64, {1, 1}}, kKeys);
   const auto attend = [&](double value) {
     Tensor cache({1, kKeys, 1, 8}, Values(kKeys * 8, value));
@@ -70,8 +70,8 @@ TEST_P(CallersAttention, ThreadsShareOnePlan) {
 }
 
 TEST(CallersPlan, IsRefusedOnceMovedFrom) {
-  ops::Plan plan = three_queries();
-  const ops::Plan other = std::move(plan);
+  ops::AttentionPlan plan = three_queries();
+  const ops::AttentionPlan other = std::move(plan);
   EXPECT_EQ(other.tokens(), 3);
   // NOLINTNEXTLINE(bugprone-use-after-move,clang-analyzer-cplusplus.Move)
   EXPECT_THROW(static_cast<void>(plan.tokens()), InvalidArgument);

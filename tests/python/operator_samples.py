@@ -4,7 +4,7 @@ import torch
 
 from pagedkv import ops
 
-ATTENTION = {"Plan", "plan_attention", "paged_attention"}
+ATTENTION = {"AttentionPlan", "plan_attention", "paged_attention"}
 PACKED = {"packed_bytes", "write_packed", "packed_attention"}
 #: The operators that move tokens and blocks, on either device.
 MOVES = sorted(set(ops.__all__) - ATTENTION - PACKED - {"synchronize"})

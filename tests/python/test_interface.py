@@ -100,7 +100,7 @@ PROPERTIES = {
     "Sequence.tokens",
     "Step.is_open",
     "Step.positions",
-    "ops.Plan.tokens",
+    "ops.AttentionPlan.tokens",
     "transformers.Handle.cache",
 }
 RESULTS = {
@@ -116,7 +116,7 @@ ERRORS = {
     "BadRecord": Exception,
     "IoError": OSError,
 }
-OTHERS = {"Sequence", "Step", "Store", "ops", "ops.Plan", "transformers.Handle"}
+OTHERS = {"Sequence", "Step", "Store", "ops", "ops.AttentionPlan", "transformers.Handle"}
 
 
 def public_names():

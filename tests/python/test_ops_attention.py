@@ -185,11 +185,14 @@ PLAN = {
         ({"visible": ([0, 1, 1, 1], [[0, 1, 2]])}, r"pass it as \[ranges, 2\]"),
         (
             {"visible": ([0, 0, 1, 1], [[0, 3]])},
-            r"ranges\[0\] is \[0, 3\]; it must lie from 0 to 2",
+            r"ranges\[0\] is \[0, 3\]; start and stop must rise from 0 to 2",
         ),
         ({"visible": ([0, 1, 1, 1], [[-1, 3]])}, r"ranges\[0\] is \[-1, 3\]"),
         ({"visible": ([0, 1, 1, 1], [[3, 1]])}, r"ranges\[0\] is \[3, 1\]"),
-        ({"visible": ([0, 2, 2, 2], [[0, 3], [2, 4]])}, r"\[2, 4\]; it must lie from 3 to 5"),
+        (
+            {"visible": ([0, 2, 2, 2], [[0, 3], [2, 4]])},
+            r"\[2, 4\]; start and stop must rise from 3 to 5",
+        ),
     ],
 )
 def test_a_bad_plan_is_refused(change, message):
@@ -197,13 +200,13 @@ def test_a_bad_plan_is_refused(change, message):
 
 
 CACHE, CODES = torch.ones(3, 4, 2, 8), torch.ones(3, 4, 2, 8, dtype=torch.uint8)
-FP8 = {"key_cache": CODES, "value_cache": CODES, "kv_cache_dtype": "fp8"}
+FP8 = {"key_cache": CODES, "value_cache": CODES.clone(), "kv_cache_dtype": "fp8"}
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"plan": PLAN}, "pass the result of plan_attention"),
+        ({"plan": PLAN}, r"pass what pagedkv\.ops\.plan_attention returns"),
         ({"key_cache": CACHE[:2]}, r"block_tables\[0, 0\] is 2, but key_cache has 2 blocks"),
         ({"value_cache": CACHE[:2]}, "but value_cache has 2 blocks"),
         ({"key_cache": CACHE[:, :3]}, "blocks of 3 tokens, but the plan's block_size is 4"),
@@ -214,6 +217,14 @@ FP8 = {"key_cache": CODES, "value_cache": CODES, "kv_cache_dtype": "fp8"}
         ({"key_cache": CACHE[..., :1].expand(CACHE.shape)}, "repeats one element"),
         ({"key_cache": CODES}, "name the FP8 format of uint8 in kv_cache_dtype"),
         ({"kv_cache_dtype": "fp8"}, "to hold this FP8 format"),
+        (
+            FP8 | {"value_cache": CODES[..., :4], "k_scale": 0.5},
+            "pass it as k_scale and as v_scale",
+        ),
+        (
+            {"key_cache": CACHE.swapaxes(1, 2), "value_cache": CACHE.swapaxes(1, 2)},
+            "looks like HND",
+        ),
         (FP8 | {"k_scale": 0.0}, "k_scale is 0"),
         (FP8 | {"v_scale": 1e-30}, "v_scale is 1e-30"),
         (FP8 | {"v_scale": torch.ones(3)}, "one for each head"),
@@ -304,6 +315,6 @@ def test_the_torch_operators_refuse_bad_plans(torch_ops):
     t = torch.tensor
     with pytest.raises(pagedkv.InvalidArgument, match="window is 0"):
         torch_ops.plan_attention(t([0, 1]), t([1]), t([[0]]), 4, window=0)
-    for plan in t([1, 2]), torch.ones(40), t([4, 1, 0, 0, 9, 9, 9, 9, 0, 0, 0]):
+    for plan in t([1, 2]), torch.ones(40), t([12, 4, 1, 0, 0, 9, 9, 9, 9, 0, 0, 0]):
         with pytest.raises(pagedkv.InvalidArgument, match=r"pass plan as torch\.ops"):
             torch_ops.paged_attention(plan, torch.ones(3, 4, 8), CACHE, CACHE)

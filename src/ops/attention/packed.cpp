@@ -94,7 +94,7 @@ void write_packed(const Layer& layer, const TensorView& k, const std::optional<T
   cpu::write(packed.kv, slots, k, v ? &*v : nullptr, {}, *packed.kernels, executor_of(options));
 }
 
-void packed_attention(const Plan& plan, const Layer& layer, const TensorView& q,
+void packed_attention(const AttentionPlan& plan, const Layer& layer, const TensorView& q,
                       const TensorView& pool, const MutableTensorView& out,
                       const AttentionOptions& attention, const Options& options) {
   constexpr std::string_view kCall = "packed_attention";
@@ -103,8 +103,8 @@ void packed_attention(const Plan& plan, const Layer& layer, const TensorView& q,
   const PackedPool packed(kCall, layer, pool);
   impl.check_blocks({kCall, "pool"}, packed.blocks, packed.block_size);
   require(!layer.window || layer.window == impl.window, kCall, ": layer.window is ",
-          layer.window.value_or(0), ", but the plan has ", impl.window ? "another" : "none",
-          "; give plan_attention the same");
+          layer.window.value_or(0), ", but the plan has ",
+          impl.window ? concat(*impl.window) : "none", "; give plan_attention the same");
   check_shape({kCall, "q"}, q, {q.shape[0], layer.query_heads, layer.head_dim},
               "[tokens, query_heads, head_dim]");
   impl.attend({kCall, q, out, attention, {{"pool", pool}}}, packed.kv, *packed.kernels, options);

@@ -1,4 +1,5 @@
 // Describes an engine's caches to the kernels.
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -39,7 +40,8 @@ CacheAxes axes_of(Argument argument, const TensorView& cache, bool split, bool i
     return {axis(0), axis(3), axis(1), axis(2), axis(4)};
   }
   if (split) {
-    check_rank(argument, cache, 4, "[blocks, heads, dim, block_size], as key_cache is x-split");
+    check_rank(argument, cache, 4,
+               "[blocks, heads, dim, block_size], since a key_cache of five dimensions is x-split");
     return {axis(0), axis(3), axis(1), {}, axis(2)};
   }
   const bool one_head = cache.rank == 3;
@@ -116,7 +118,7 @@ bool is_latent(const PlaneView& keys, const PlaneView& values) {
 
 }  // namespace
 
-void paged_attention(const Plan& plan, const TensorView& q, const TensorView& key_cache,
+void paged_attention(const AttentionPlan& plan, const TensorView& q, const TensorView& key_cache,
                      const TensorView& value_cache, const MutableTensorView& out,
                      const AttentionOptions& attention, std::string_view kv_cache_dtype,
                      const Scale& k_scale, const Scale& v_scale, const Options& options) {
@@ -131,6 +133,9 @@ void paged_attention(const Plan& plan, const TensorView& q, const TensorView& ke
   const CacheAxes values = axes_of(kValues, value_cache, split, false);
   require(keys.heads.size == values.heads.size, kKeys, " has ", keys.heads.size,
           " heads, but value_cache has ", values.heads.size, "; they must agree");
+  require(split || keys.slots.size == impl.block_size || keys.heads.size != impl.block_size, kKeys,
+          " has shape ", shape_of(key_cache),
+          ", which looks like HND; pass a view with dimensions 1 and 2 swapped");
   impl.check_blocks(kKeys, keys.blocks.size, keys.slots.size);
   impl.check_blocks(kValues, values.blocks.size, values.slots.size);
 
@@ -140,6 +145,10 @@ void paged_attention(const Plan& plan, const TensorView& q, const TensorView& ke
   const auto key_scales = apply_scales(context, "k_scale", k_scale, kv.kv_heads, kv.keys);
   const auto value_scales = apply_scales(context, "v_scale", v_scale, kv.kv_heads, kv.values);
   kv.latent = is_latent(kv.keys, kv.values);
+  require(!kv.latent ||
+              (kv.keys.scale == kv.values.scale && std::ranges::equal(key_scales, value_scales)),
+          kValues,
+          " is a slice of key_cache, so one scale wrote both; pass it as k_scale and as v_scale");
   impl.attend(
       {kPagedCall, q, out, attention, {{kKeys.name, key_cache}, {kValues.name, value_cache}}}, kv,
       cpu::choose_kernel_set(), options);

@@ -75,7 +75,7 @@ class Sight {
       const Range range{(*ranges_)(i, 0), (*ranges_)(i, 1)};
       require(least <= range.start && range.start <= range.stop && range.stop <= length,
               ranges_->argument(), "[", i, "] is [", range.start, ", ", range.stop,
-              "]; it must lie from ", least, " to ", length,
+              "]; start and stop must rise from ", least, " to ", length,
               ", since a token's ranges rise and end within the keys of its request");
       keys.append(range);
       least = range.stop;
@@ -92,9 +92,9 @@ class Sight {
 
 }  // namespace
 
-Plan plan_attention(const TensorView& query_starts, const TensorView& kv_lengths,
-                    const TensorView& block_tables, int64_t block_size,
-                    const PlanOptions& options) {
+AttentionPlan plan_attention(const TensorView& query_starts, const TensorView& kv_lengths,
+                             const TensorView& block_tables, int64_t block_size,
+                             const PlanOptions& options) {
   const Indexes starts = host_indexes("query_starts", query_starts, 1, "[requests + 1]");
   const Indexes lengths = host_indexes("kv_lengths", kv_lengths, 1, "[requests]");
   const int64_t requests = lengths.size();

@@ -16,15 +16,16 @@ void ops::check_on_host(std::string_view call, std::initializer_list<Named> tens
   }
 }
 
-ops::Plan::Plan(std::shared_ptr<detail::PlanImpl> impl) : impl_(std::move(impl)) {}
+ops::AttentionPlan::AttentionPlan(std::shared_ptr<detail::PlanImpl> impl)
+    : impl_(std::move(impl)) {}
 
-int64_t ops::Plan::tokens() const {
+int64_t ops::AttentionPlan::tokens() const {
   return std::ssize(detail::PlanImpl::of("tokens", *this).plan.queries);
 }
 
 namespace detail {
 
-PlanImpl& PlanImpl::of(std::string_view call, const ops::Plan& plan) {
+PlanImpl& PlanImpl::of(std::string_view call, const ops::AttentionPlan& plan) {
   require(plan.impl_ != nullptr, call, ": the plan has been moved from; make another");
   return *plan.impl_;
 }

@@ -1,4 +1,4 @@
-// What an `ops::Plan` holds, and the attention that both forms of cache run with it.
+// What an `ops::AttentionPlan` holds, and the attention that both forms of cache run with it.
 #pragma once
 
 #include <cstdint>
@@ -42,9 +42,11 @@ struct PlanImpl {
     std::initializer_list<ops::Named> caches;
   };
 
-  static ops::Plan wrap(std::shared_ptr<PlanImpl> impl) { return ops::Plan(std::move(impl)); }
+  static ops::AttentionPlan wrap(std::shared_ptr<PlanImpl> impl) {
+    return ops::AttentionPlan(std::move(impl));
+  }
   /// Errors: InvalidArgument for a plan that was moved from.
-  static PlanImpl& of(std::string_view call, const ops::Plan& plan);
+  static PlanImpl& of(std::string_view call, const ops::AttentionPlan& plan);
 
   /// Refuses a cache whose blocks have another size, or that lacks a block of the plan's.
   void check_blocks(Argument cache, int64_t blocks, int64_t tokens_per_block) const;
