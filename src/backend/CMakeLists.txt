@@ -2,6 +2,7 @@ pagedkv_add_sources(
   attend_arguments.cpp
   cpu/attention/attend.cpp
   cpu/attention/key_blocks.cpp
+  cpu/attention/row_runs.cpp
   cpu/attention/schedule.cpp
   cpu/cpu_backend.cpp
   cpu/kernel_set.cpp
@@ -16,6 +17,7 @@ pagedkv_add_sources(
 
 # Highway compiles these once for each instruction set, so they cannot be joined with others.
 target_sources(pagedkv_objects PRIVATE
+  cpu/attention/row_tiles.cpp
   cpu/attention/task.cpp
   cpu/attention/tiles.cpp
   cpu/formats/rows.cpp
@@ -23,7 +25,8 @@ target_sources(pagedkv_objects PRIVATE
 )
 # The tiles keep their sums in registers only if the loops over them are unrolled whole.
 if(NOT PAGEDKV_SANITIZE)
-  set_source_files_properties(cpu/attention/tiles.cpp TARGET_DIRECTORY pagedkv_objects
+  set_source_files_properties(cpu/attention/row_tiles.cpp cpu/attention/tiles.cpp
+                              TARGET_DIRECTORY pagedkv_objects
                               PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>")
 endif()
 

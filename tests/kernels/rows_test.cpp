@@ -241,6 +241,71 @@ TEST_P(Kernels, AttendOverEveryOrderInEveryFloatFormat) {
   }
 }
 
+TEST_P(Kernels, RowsMeetAnyNumberOfQueryHeads) {
+  for (const Format format : kFloatFormats) {
+    for (const int64_t group : {1, 2, 3, 4, 5, 6, 7, 13, 32, 33}) {
+      SCOPED_TRACE(testing::Message() << format_info(format).name << ", group " << group);
+      // These sizes take tiles of every width, and end within a vector.
+      check({.format = format, .group = group, .key_dim = 91, .value_dim = 107, .asks = {{35}}});
+    }
+  }
+}
+
+TEST_P(Kernels, RowsMayHaveAnySize) {
+  for (const Format format : {Format::kFloat32, Format::kFloat16, Format::kFloat8E4M3}) {
+    for (const int64_t dim : {1, 3, 4, 7, 8, 15, 16, 17, 40, 128, 300}) {
+      for (const Order order : {Order::kSlotsFirst, Order::kChannelsFirst}) {
+        SCOPED_TRACE(testing::Message() << format_info(format).name << ", dim " << dim);
+        check({.format = format,
+               .key_order = order,
+               .value_order = order,
+               .key_dim = dim,
+               .value_dim = dim,
+               .asks = {{37}, {18, 17}}});
+      }
+    }
+  }
+  check({.format = Format::kFloat32, .key_order = Order::kSplit, .key_dim = 300, .asks = {{20}}});
+}
+
+TEST_P(Kernels, PagesOfRowsMayHaveAnySize) {
+  for (const int64_t page_size : {1, 2, 7, 24, 300}) {
+    SCOPED_TRACE(page_size);
+    check({.page_size = page_size});
+    check({.key_order = Order::kHeadsFirst, .page_size = page_size, .window = 19});
+    check({.key_order = Order::kSplit,
+           .value_order = Order::kChannelsFirst,
+           .page_size = page_size,
+           .window = 37});
+  }
+}
+
+TEST_P(Kernels, KeysAndValuesInRowsMayDifferInFormat) {
+  check({.format = Format::kFloat8E4M3, .value_format = Format::kBFloat16});
+  check({.format = Format::kFloat32, .value_format = Format::kFloat8E5M2});
+}
+
+TEST_P(Kernels, TasksShareOutManyHeadsAndLongContexts) {
+  for (const Order order : {Order::kSlotsFirst, Order::kHeadsFirst, Order::kBackwards}) {
+    const auto in_order = [&](Problem problem) {
+      problem.key_order = problem.value_order = order;
+      problem.key_dim = problem.value_dim = 16;
+      check(std::move(problem));
+    };
+    in_order({.page_size = 1, .kv_heads = 35, .group = 1, .asks = {{70}}});
+    in_order({.kv_heads = 11, .group = 4, .slopes = DType::kFloat32, .asks = {{40, 8}}});
+    in_order({.kv_heads = 3, .asks = {{3000, 2}, {5}}});
+  }
+}
+
+TEST_P(Kernels, ANanInRowsReachesOnlyTheQueriesThatSeeIt) {
+  check({.kv_heads = 3,
+         .value_dim = 21,
+         .asks = {{.length = 40, .queries = 5, .nan_value = 38},
+                  {.length = 40, .queries = 30, .nan_value = 25},
+                  {.length = 2, .queries = 4, .nan_value = 0}}});
+}
+
 TEST_P(Kernels, AlibiFollowsTheSoftcapAndReachesTheLogSumExp) {
   for (const DType dtype : kFloatTypes) check({.group = 3, .softcap = 2, .slopes = dtype});
   check({.page_size = 5, .window = 19, .slopes = DType::kFloat32});

@@ -23,11 +23,12 @@ namespace pagedkv::cpu {
   extern const AttentionKernels kAttention; \
   extern const TileKernels kTiles;          \
   extern const TileKernels kVnniTiles;      \
+  extern const RowTileKernels kRowTiles;    \
   extern const RowKernels kRows;            \
   extern const MoveKernels kMoves;          \
   }
 #define PAGEDKV_KERNELS(target, tiles) \
-  target::kAttention, target::tiles, target::kRows, target::kMoves
+  target::kAttention, target::tiles, target::kRowTiles, target::kRows, target::kMoves
 
 #if defined(__x86_64__)
 PAGEDKV_DECLARE_KERNELS(N_AVX3)

@@ -11,6 +11,7 @@ namespace pagedkv::cpu {
 struct AttentionKernels;
 struct MoveKernels;
 struct RowKernels;
+struct RowTileKernels;
 struct TileKernels;
 
 /// All the code that depends on the instruction set. Sets may share some of their parts.
@@ -19,6 +20,7 @@ struct KernelSet {
   InstructionSet needs;
   const AttentionKernels& attention;
   const TileKernels& tiles;
+  const RowTileKernels& row_tiles;
   const RowKernels& rows;
   const MoveKernels& moves;
 };

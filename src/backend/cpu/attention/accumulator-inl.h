@@ -94,6 +94,32 @@ class DirectAccumulator final : public ValueAccumulator {
   }
 };
 
+/// Reads float values where they lie, for all the heads of a task together.
+class StreamedAccumulator final : public ValueAccumulator {
+ public:
+  explicit StreamedAccumulator(TaskState& task) : ValueAccumulator(task) {}
+
+  void start(const KeyBlock& block) override { list_rows(plane_, block, rows_); }
+
+  void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
+           float* sums) override {
+    task_.row_tiles.add[static_cast<size_t>(plane_.format)](
+        {.rows = &rows_[columns.start],
+         .count = std::min(columns.stop, block.columns) - columns.start,
+         .dim = plane_.dim,
+         .heads = task_.kv.kv_heads,
+         .head_stride = plane_.head_stride,
+         .height = count / task_.kv.kv_heads,
+         .channels = sums,
+         .channel_stride = sum_stride(),
+         .scores = weights + columns.start,
+         .lookahead = &task_.lookahead});
+  }
+
+ private:
+  RowPointers rows_;
+};
+
 /// Reads a float copy of each block.
 class StagedAccumulator final : public ValueAccumulator {
  public:
@@ -151,10 +177,11 @@ class IntegerAccumulator final : public ValueAccumulator {
 };
 
 /// Room for an accumulator, so that a task allocates nothing.
-using AnyAccumulator =
-    std::variant<std::monostate, DirectAccumulator, StagedAccumulator, IntegerAccumulator>;
+using AnyAccumulator = std::variant<std::monostate, DirectAccumulator, StreamedAccumulator,
+                                    StagedAccumulator, IntegerAccumulator>;
 
 inline ValueAccumulator& make_accumulator(TaskState& task, AnyAccumulator& room) {
+  if (task.staging.streamed) return room.emplace<StreamedAccumulator>(task);
   if (task.staging.values) return room.emplace<StagedAccumulator>(task);
   if (task.kv.values.interleaved()) return room.emplace<IntegerAccumulator>(task);
   return room.emplace<DirectAccumulator>(task);

@@ -28,10 +28,12 @@ const Angles* Workspace::angles_for(const Rotation* rotation) {
   return &angles_.emplace_back(*rotation, positions_);
 }
 
-const Schedule& Workspace::schedule_for(const AttentionPlan& plan, int64_t kv_heads,
+const Schedule& Workspace::schedule_for(const AttentionPlan& plan, const KvView& kv,
                                         int64_t query_heads) {
+  const int64_t heads = kv.kv_heads;
+  const int64_t rows = kernels.attention.streamed_rows(kv);
   return schedules_
-      .try_emplace({&plan, kv_heads, query_heads}, plan, kv_heads, query_heads / kv_heads)
+      .try_emplace({&plan, heads, query_heads, rows}, plan, heads, query_heads / heads, rows)
       .first->second;
 }
 
@@ -48,7 +50,7 @@ void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& pla
   const KernelSet& kernels = workspace.kernels;
   const int64_t heads = kv.kv_heads;
   const int64_t query_heads = with.q.shape[1];
-  const Schedule& schedule = workspace.schedule_for(plan, heads, query_heads);
+  const Schedule& schedule = workspace.schedule_for(plan, kv, query_heads);
   const int64_t part_floats = schedule.part_count * query_heads * AttentionCall::part_floats(kv);
   const std::vector<float> sink_logits = floats_of(kernels, with.sink_logits);
   const std::vector<float> slopes = floats_of(kernels, with.alibi_slopes);
@@ -63,9 +65,10 @@ void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& pla
                            .alibi_slopes = with.alibi_slopes ? slopes.data() : nullptr,
                            .parts = workspace.partial_results(part_floats)};
   const auto run = [&](int64_t i) {
-    kernels.attention.run(call, schedule.jobs[i / heads], i % heads);
+    const Share& share = schedule.shares[i];
+    kernels.attention.run(call, schedule.jobs[share.job], share.heads);
   };
-  run_tasks(workspace.executor, std::ssize(schedule.jobs) * heads,
+  run_tasks(workspace.executor, std::ssize(schedule.shares),
             schedule.cost * (kv.keys.dim + kv.values.dim), std::ref(run));
   const auto merge = [&](int64_t i) {
     kernels.attention.merge(call, schedule.merges[i / heads], i % heads);

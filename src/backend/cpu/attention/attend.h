@@ -27,7 +27,7 @@ class Workspace {
 
   /// Null if there is nothing to rotate. These results last until the next call of their kind.
   const Angles* angles_for(const Rotation* rotation);
-  const Schedule& schedule_for(const AttentionPlan& plan, int64_t kv_heads, int64_t query_heads);
+  const Schedule& schedule_for(const AttentionPlan& plan, const KvView& kv, int64_t query_heads);
   float* partial_results(int64_t floats);
 
   const KernelSet& kernels;
@@ -36,7 +36,7 @@ class Workspace {
  private:
   std::span<const int64_t> positions_;
   std::vector<Angles> angles_;
-  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t>, Schedule> schedules_;
+  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t, int64_t>, Schedule> schedules_;
   std::unique_ptr<float[]> parts_;
   int64_t part_capacity_ = 0;
 };

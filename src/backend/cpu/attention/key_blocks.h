@@ -29,6 +29,7 @@ struct Piece {
 
 struct KeyBlock {
   static constexpr int64_t kMaxPieces = 32;
+  static constexpr int64_t kMaxColumns = 128;
 
   std::array<Piece, kMaxPieces> storage;
   int64_t piece_count = 0;

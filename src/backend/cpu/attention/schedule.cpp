@@ -18,6 +18,12 @@ constexpr int64_t kRowsPerRead = 4;
 constexpr int64_t kWantedTasks = 128;
 // Below this a task's cold start and its partial result cost more than a few per cent.
 constexpr int64_t kMinKeys = 1024;
+// A task of several heads starts about as slowly as it reads this many keys of one head.
+constexpr int64_t kJoinedStartKeys = 512;
+// Its partial results are as many times larger, so it cannot go much below this.
+constexpr int64_t kMinJoinedKeys = 128;
+// With more heads, the keys and values of a block would not stay in L2.
+constexpr int64_t kMaxJoinedHeads = 32;
 
 int64_t keys_in(const QueryBounds& bounds, const Span& span) {
   return std::max<int64_t>(0, bounds.stop(span) - bounds.start(span));
@@ -51,7 +57,7 @@ std::vector<WholeJob> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) 
   return wholes;
 }
 
-void cut_keys(const WholeJob& whole, int64_t pieces, std::vector<Job>& jobs) {
+void cut_keys(const WholeJob& whole, int64_t heads, int64_t pieces, std::vector<Job>& jobs) {
   auto span = whole.spans.begin();
   for (int64_t left = whole.keys; left > 0; --pieces) {
     while (keys_in(whole.bounds, *span) == 0) ++span;
@@ -59,20 +65,40 @@ void cut_keys(const WholeJob& whole, int64_t pieces, std::vector<Job>& jobs) {
     const int64_t wanted = ceil_div(left, pieces);
     int64_t keys = 0;
     while (keys < wanted) keys += keys_in(whole.bounds, *span++);
-    jobs.push_back({whole.tokens, {first, span}, {}, keys * whole.cost_per_key});
+    jobs.push_back({whole.tokens, {first, span}, {}, heads, heads * keys * whole.cost_per_key});
     left -= keys;
   }
 }
 
+/// As many as fit, since a token-major cache is read fastest in whole tokens, in equal shares.
+int64_t joined_heads(int64_t kv_heads, int64_t rows) {
+  return ceil_div(kv_heads, ceil_div(kv_heads, std::min(kMaxJoinedHeads, kMaxRows / rows)));
+}
+
+/// How many tasks of several heads a batch of that cost is worth. More keep more threads busy, and
+/// each pays for its start, so their number and their size grow alike.
+int64_t joined_tasks(int64_t cost) {
+  const int64_t starts = cost / (kJoinedStartKeys * kRowsPerRead);
+  int64_t tasks = 1;
+  while (tasks < kWantedTasks && (tasks + 1) * (tasks + 1) <= starts) tasks *= 2;
+  return tasks;
+}
+
 }  // namespace
 
-Schedule::Schedule(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv) {
+Schedule::Schedule(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
+                   int64_t joined_rows) {
   const std::vector<WholeJob> wholes = cut_rows(plan, heads_per_kv);
   for (const WholeJob& whole : wholes) cost += whole.keys * whole.cost_per_key * kv_heads;
   const int64_t task_cost = ceil_div(cost, kWantedTasks);
+  const int64_t joined_cost = ceil_div(cost, joined_tasks(cost));
   for (const WholeJob& whole : wholes) {
-    const int64_t pieces = (whole.keys * whole.cost_per_key + task_cost / 2) / task_cost;
-    cut_keys(whole, std::max<int64_t>(1, std::min(pieces, whole.keys / kMinKeys)), jobs);
+    const int64_t rows = std::ssize(whole.tokens) * heads_per_kv;
+    const int64_t heads = rows <= joined_rows ? joined_heads(kv_heads, rows) : 1;
+    const int64_t wanted = heads > 1 ? joined_cost : task_cost;
+    const int64_t pieces = (heads * whole.keys * whole.cost_per_key + wanted / 2) / wanted;
+    const int64_t most = whole.keys / (heads > 1 ? kMinJoinedKeys : kMinKeys);
+    cut_keys(whole, heads, std::max<int64_t>(1, std::min(pieces, most)), jobs);
   }
 
   std::vector<int64_t> next_part(plan.queries.size(), 0);
@@ -93,6 +119,11 @@ Schedule::Schedule(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_pe
     }
   }
   std::ranges::stable_sort(jobs, std::greater(), &Job::cost);
+  for (size_t job = 0; job < jobs.size(); ++job) {
+    for (int64_t first = 0; first < kv_heads; first += jobs[job].heads) {
+      shares.push_back({job, {first, std::min(jobs[job].heads, kv_heads - first)}});
+    }
+  }
 }
 
 }  // namespace pagedkv::cpu

@@ -11,6 +11,7 @@
 #include <variant>
 
 #include "backend/cpu/attention/staging-inl.h"
+#include "backend/cpu/attention/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
@@ -31,6 +32,7 @@ class Scorer {
   virtual void prepare_queries() {}
   virtual void start(const KeyBlock& block) = 0;
   /// Scores `count` rows from `first` on. `columns` are whole panels; padding gets any value.
+  /// `scores` has room for a multiple of `kLanes` rows.
   virtual void score(int64_t first, int64_t count, Columns columns, float* scores) = 0;
 
   // The task points these at its scratch memory.
@@ -129,8 +131,60 @@ class IntegerScorer final : public PanelScorer {
   ColumnAffines<kMaxColumns> affines_;
 };
 
-/// For keys in rows. They swap roles with the queries, which then fill the lanes. The scores come
-/// out transposed, and are far fewer to put right than the keys' elements would be.
+/// For keys in rows and few queries. Channels fill the lanes, and each score is a sum across them.
+class DotScorer final : public Scorer {
+ public:
+  explicit DotScorer(TaskState& task)
+      : Scorer(task),
+        dim_(std::max(plane_.dim, kLanes)),
+        multiply_(task.row_tiles.score[static_cast<size_t>(task.staging.keys ? Format::kFloat32
+                                                                             : plane_.format)]) {}
+
+  /// A row that is shorter than a vector is always copied, and both sides are padded with zeros.
+  void prepare_queries() override {
+    for (int64_t row = 0; row < task_.rows; ++row) pad(queries + row * query_stride());
+  }
+
+  void start(const KeyBlock& block) override {
+    block_columns_ = block.columns;
+    if (task_.staging.keys) {
+      const int64_t stride = task_.staging.key_stride;
+      for (const Piece& piece : block.pieces()) stage_rows(plane_, piece, keys, stride);
+      for (int64_t i = 0; i < block.columns; ++i) {
+        pad(keys + i * stride);
+        rows_[i] = reinterpret_cast<const std::byte*>(keys + i * stride);
+      }
+    } else {
+      list_rows(plane_, block, rows_);
+    }
+    // The last tile scores a key over again, since a slot that is not in use may not be there.
+    for (int64_t i = block.columns; i % kKeysPerTile != 0; ++i) rows_[i] = rows_[0];
+  }
+
+  void score(int64_t first, int64_t count, Columns columns, float* scores) override {
+    multiply_({.rows = &rows_[columns.start],
+               .count = std::min(columns.stop, block_columns_) - columns.start,
+               .dim = dim_,
+               .heads = task_.kv.kv_heads,
+               .head_stride = plane_.head_stride,
+               .height = count / task_.kv.kv_heads,
+               .channels = queries + first * query_stride(),
+               .channel_stride = query_stride(),
+               .scores = scores + columns.start,
+               .lookahead = &task_.lookahead});
+  }
+
+ private:
+  void pad(float* row) const { std::fill(row + plane_.dim, row + dim_, 0.0F); }
+
+  const int64_t dim_;
+  const MultiplyRows multiply_;
+  int64_t block_columns_ = 0;
+  RowPointers rows_;
+};
+
+/// For keys in rows and many queries. The two swap roles, so that queries fill the lanes, and the
+/// scores come out transposed.
 class RowScorer final : public Scorer {
  public:
   explicit RowScorer(TaskState& task) : Scorer(task) {}
@@ -171,9 +225,12 @@ class RowScorer final : public Scorer {
                     .c_stride = lanes,
                     .lookahead = &task_.lookahead},
                    key_count);
-    for (int64_t row = 0; row < count; ++row) {
-      float* to = scores + row * kScoreStride + columns.start;
-      for (int64_t i = 0; i < key_count; ++i) to[i] = transposed[i * lanes + row];
+    for (int64_t row = 0; row < lanes; row += kLanes) {
+      for (int64_t key = 0; key < key_count; key += kBlockLanes) {
+        const float* from = transposed + key * lanes + row;
+        store_columns([&](int64_t i) HWY_ATTR { return hn::LoadU(DF(), from + i * lanes); },
+                      scores + row * kScoreStride + columns.start + key, kScoreStride);
+      }
     }
   }
 
@@ -186,9 +243,10 @@ class RowScorer final : public Scorer {
 };
 
 /// Room for a scorer, so that a task allocates nothing.
-using AnyScorer = std::variant<std::monostate, PanelScorer, IntegerScorer, RowScorer>;
+using AnyScorer = std::variant<std::monostate, PanelScorer, IntegerScorer, DotScorer, RowScorer>;
 
 inline Scorer& make_scorer(TaskState& task, AnyScorer& room) {
+  if (task.staging.dots) return room.emplace<DotScorer>(task);
   if (!task.kv.keys.interleaved()) return room.emplace<RowScorer>(task);
   if (is_integer(task.kv.keys.format)) return room.emplace<IntegerScorer>(task);
   return room.emplace<PanelScorer>(task);

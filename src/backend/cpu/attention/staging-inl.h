@@ -8,11 +8,16 @@
 #endif
 
 #include <algorithm>
+#include <array>
 
 #include "backend/cpu/attention/integers-inl.h"
 #include "backend/cpu/attention/key_blocks.h"
 #include "backend/cpu/attention/lookahead.h"
+#include "backend/cpu/attention/row_tiles.h"
+#include "backend/cpu/attention/scattered-inl.h"
+#include "backend/cpu/attention/schedule.h"
 #include "backend/cpu/attention/tiles.h"
+#include "backend/cpu/kernel_set.h"
 #include "backend/kv_view.h"
 #include "base/check.h"
 
@@ -33,14 +38,28 @@ inline constexpr int64_t kDirectBytes = 16 * 1024;
 inline constexpr int64_t kStagedBytes = 128 * 1024;
 // Blocks are a multiple of the first, the widest panel. Past the second, nothing more is gained.
 inline constexpr int64_t kMinColumns = 32;
-inline constexpr int64_t kMaxColumns = 128;
-// Rows of scores are this far apart: a power of two would put them all in a few sets of L1.
-inline constexpr int64_t kScoreStride = kMaxColumns + 16;
+inline constexpr int64_t kMaxColumns = KeyBlock::kMaxColumns;
+
+inline int64_t direct_rows(const Plane& plane) {
+  return is_float8(plane.format) ? kMaxDirectFloat8Rows : kMaxDirectRows;
+}
+
+/// The most rows of one KV head for which the row tiles read `kv` in place. It is 0 if they cannot.
+inline int64_t streamed_rows(const KvView& kv) {
+  const auto rows_for = [](const PlaneView& plane) -> int64_t {
+    const bool plain = !is_integer(plane.format) && !plane.interleaved() && !plane.scattered();
+    return plain && plane.dim >= kLanes ? direct_rows(plane) : 0;
+  };
+  return std::min(rows_for(kv.keys), rows_for(kv.values));
+}
 
 struct Staging {
-  Staging(const KvView& kv, int64_t rows)
-      : keys(!kv.keys.interleaved() || pays(kv.keys, rows)),
-        values(kv.latent || !fits_tiles(kv.values) || pays(kv.values, rows)),
+  /// `rows` are those of each of the `heads`.
+  Staging(const KvView& kv, int64_t heads, int64_t rows)
+      : streamed(rows <= streamed_rows(kv)),
+        dots(streamed || (rows < kPanel && !kv.keys.interleaved())),
+        keys(!streamed && (!kv.keys.interleaved() || pays(kv.keys, rows))),
+        values(!streamed && (kv.latent || !fits_tiles(kv.values) || pays(kv.values, rows))),
         key_stride(kv.keys.interleaved() ? kv.keys.dim : spread(kv.keys.dim)),
         value_stride(kv.latent ? key_stride : spread(kv.values.dim)) {
     const bool latent = kv.latent;
@@ -50,8 +69,8 @@ struct Staging {
     // Blocks that are rounded to int16, or meet several tiles, have more to set up for each one.
     const bool heavy = is_integer(kv.values.format) || rows > kTileRows;
     const int64_t direct_bytes = heavy ? 2 * kDirectBytes : kDirectBytes;
-    const int64_t fitting =
-        (keys || values ? kStagedBytes : direct_bytes) / (key_bytes + (latent ? 0 : value_bytes));
+    const int64_t fitting = ((keys || values) && !dots ? kStagedBytes : direct_bytes) /
+                            (heads * (key_bytes + (latent ? 0 : value_bytes)));
     columns = std::clamp(round_up(fitting, kMinColumns), kMinColumns, kMaxColumns);
     const int64_t stored = row_bytes(kv.keys.format, kv.keys.dim) +
                            (latent ? 0 : row_bytes(kv.values.format, kv.values.dim));
@@ -59,7 +78,9 @@ struct Staging {
                     (key_bytes + value_bytes) * ceil_div(rows, kTileRows));
   }
 
-  bool keys;  // Whether the keys, and the values, are converted to float.
+  bool streamed;  // The row tiles read keys and values in place.
+  bool dots;      // The row tiles give the scores, in place or from a copy.
+  bool keys;      // Whether the keys, and the values, are converted to float.
   bool values;
   int64_t key_stride;  // Floats for each key, and for each value, in the copy.
   int64_t value_stride;
@@ -69,8 +90,7 @@ struct Staging {
  private:
   /// Integer dot products outrun float ones however many rows there are.
   static bool pays(const Plane& plane, int64_t rows) {
-    if (is_integer(plane.format)) return false;
-    return rows > (is_float8(plane.format) ? kMaxDirectFloat8Rows : kMaxDirectRows);
+    return !is_integer(plane.format) && rows > direct_rows(plane);
   }
 
   /// Tiles must not load past the end of a row.
@@ -86,10 +106,15 @@ struct Staging {
 
 /// What the parts of one task share.
 struct TaskState {
-  TaskState(const TileKernels& kernels, const KvView& view, int64_t kv_head, int64_t row_count)
-      : tiles(kernels), kv(view), rows(row_count), staging(view, row_count) {
-    kv.keys.data = view.keys.head(0, kv_head);
-    kv.values.data = view.values.head(0, kv_head);
+  TaskState(const KernelSet& kernels, const KvView& view, HeadRange heads, int64_t rows_per_head)
+      : tiles(kernels.tiles),
+        row_tiles(kernels.row_tiles),
+        kv(view),
+        rows(heads.count * rows_per_head),
+        staging(view, heads.count, rows_per_head) {
+    kv.kv_heads = heads.count;
+    kv.keys.data = view.keys.head(0, heads.first);
+    kv.values.data = view.values.head(0, heads.first);
   }
 
   /// The kernel for a float copy.
@@ -98,11 +123,25 @@ struct TaskState {
   }
 
   const TileKernels& tiles;
-  KvView kv;  // Of the task's head alone.
+  const RowTileKernels& row_tiles;
+  KvView kv;  // Of the task's heads alone. Only a task that is streamed has several.
   const int64_t rows;
   const Staging staging;
   Lookahead lookahead;
 };
+
+/// Room for the rows of a block, as the row tiles take them.
+using RowPointers = std::array<const std::byte*, kMaxColumns>;
+
+inline void list_rows(const PlaneView& plane, const KeyBlock& block, RowPointers& rows) {
+  const int64_t stride = plane.slot_stride;
+  for (const Piece& piece : block.pieces()) {
+    const std::byte* first = piece.in(plane) + piece.slot * stride;
+    const int64_t count = piece.count;
+    const std::byte** to = &rows[piece.column];
+    for (int64_t i = 0; i < count; ++i) to[i] = first + i * stride;
+  }
+}
 
 /// What one unit of a plane is worth as attention loads it, which is without its scale.
 inline float unit_of(const Plane& plane) {
@@ -117,14 +156,9 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
   to += piece.column * stride;
   with_format(plane.format, [&](auto format) HWY_ATTR {
     const int64_t dim = plane.dim;
-    if (plane.scattered()) {
-      const int64_t width = plane.unit_bytes / code_bytes(format(), 1);
-      for (int64_t unit = 0; unit * width < dim; ++unit, codes += plane.unit_stride, to += width) {
-        for (int64_t i = 0; i < piece.count; ++i) {
-          Codec<format()>::stage(codes + i * plane.slot_stride, head, width, to + i * stride);
-        }
-      }
-      return;
+    if constexpr (!is_integer(format())) {
+      using Element = typename Codec<format()>::Staged;
+      if (plane.scattered()) return stage_scattered<Element>(plane, codes, piece.count, to, stride);
     }
     for (int64_t i = 0; i < piece.count; ++i) {
       const std::byte* affine =
@@ -134,10 +168,22 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
   });
 }
 
-/// Rows with gaps between them are left to the hardware, which follows a constant stride.
 HWY_INLINE void look_ahead(const PlaneView& plane, const Piece& piece, Lookahead& lookahead) {
-  if (plane.scattered() || plane.slot_stride != code_bytes(plane.format, plane.dim)) return;
   const std::byte* head = piece.in(plane);
+  const int64_t bytes = code_bytes(plane.format, plane.dim);
+  if (plane.scattered() || plane.slot_stride != bytes) {
+    const std::byte* first = head + piece.slot * plane.slot_stride;
+    const int64_t run = piece.count * plane.slot_stride;
+    if (!plane.scattered()) {
+      for (int64_t i = 0; i < piece.count; ++i) {
+        lookahead.add(first + i * plane.slot_stride, first + i * plane.slot_stride + bytes);
+      }
+    } else if (run <= plane.unit_stride && plane.unit_stride <= 2 * run && run > 0) {
+      // The piece fills most of what lies between its first unit and its last.
+      lookahead.add(first, first + (bytes / plane.unit_bytes - 1) * plane.unit_stride + run);
+    }
+    return;
+  }
   const int64_t start = piece.slot & -plane.panel;
   const int64_t stop = (piece.slot + piece.count + plane.panel - 1) & -plane.panel;
   if (is_integer(plane.format)) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/cpu/attention/key_blocks.h"
+#include "backend/cpu/attention/row_runs.h"
 #include "backend/cpu/attention/tiles.h"
 #include "backend/cpu/formats/rows.h"
 #include "backend/cpu/highway_config.h"
@@ -53,22 +54,24 @@ void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, f
   }
 }
 
-/// The query heads of one KV head, for some tokens: row = token * heads_per_kv + head.
+/// The query heads of some KV heads, for some tokens. Its rows are [KV head][token][query head].
 class Task {
  public:
-  Task(const AttentionCall& call, std::span<const int32_t> tokens, int64_t kv_head)
+  Task(const AttentionCall& call, std::span<const int32_t> tokens, HeadRange heads)
       : call_(call),
         tokens_(tokens),
-        kv_head_(kv_head),
+        heads_(heads),
         group_(call.heads_per_kv),
-        rows_(std::ssize(tokens) * group_),
-        state_(call.kernels.tiles, call.kv, kv_head, rows_),
+        head_rows_(std::ssize(tokens) * group_),
+        rows_(heads.count * head_rows_),
+        state_(call.kernels, call.kv, heads, head_rows_),
+        chunk_rows_(state_.staging.streamed ? rows_ : std::min(rows_, kChunkRows)),
         scorer_(make_scorer(state_, scorer_room_)),
         accumulator_(make_accumulator(state_, accumulator_room_)),
         sum_stride_(accumulator_.sum_stride()) {
     borrow_scratch({{&scorer_.queries, rows_ * scorer_.query_stride()},
                     {&scorer_.extra, scorer_.extra_floats()},
-                    {&scores_, std::min(rows_, kChunkRows) * kScoreStride},
+                    {&scores_, round_up(chunk_rows_, kLanes) * kScoreStride},
                     {&maxima_, rows_},
                     {&totals_, rows_ * kLanes},
                     {&sums_, rows_ * sum_stride_},
@@ -86,7 +89,7 @@ class Task {
     KeyWalker walker(call_.plan, tokens_, spans, {panel, state_.staging.columns, by_rank});
     std::array<KeyBlock, 2> blocks;
     walker.next(blocks[0]);
-    aim_lookahead(blocks[0]);
+    aim_lookahead(blocks[1], blocks[0]);
     state_.lookahead.fetch_all();
     const Span* rotated_for = nullptr;
     for (size_t i = 0; blocks[i].piece_count > 0; i ^= 1) {
@@ -97,12 +100,12 @@ class Task {
         rotated_for = &span;
       }
       walker.next(blocks[i ^ 1]);
-      aim_lookahead(blocks[i ^ 1]);
+      aim_lookahead(block, blocks[i ^ 1]);
       scorer_.start(block);
       accumulator_.start(block);
       masked_ |= block.masked;
-      for (int64_t row = 0; row < rows_; row += kChunkRows) {
-        attend_chunk(block, row, std::min(kChunkRows, rows_ - row));
+      for (int64_t row = 0; row < rows_; row += chunk_rows_) {
+        attend_chunk(block, row, std::min(chunk_rows_, rows_ - row));
       }
     }
   }
@@ -113,7 +116,8 @@ class Task {
     if (!masked_) return false;
     VF poison = hn::Zero(DF());
     const int64_t dim = call_.kv.values.dim;
-    for (int64_t row = index * group_; row < (index + 1) * group_; ++row) {
+    for (int64_t head = 0; head < heads_.count * group_; ++head) {
+      const int64_t row = row_of(index, head);
       for (int64_t i = 0; i < dim; i += kLanes) {
         const VF sum = hn::LoadN(DF(), sums_ + row * sum_stride_ + i, static_cast<size_t>(dim - i));
         poison = hn::Or(poison, hn::VecFromMask(DF(), hn::Not(hn::IsFinite(sum))));
@@ -124,9 +128,9 @@ class Task {
 
   void finish(int64_t index, int64_t part) {
     const int64_t dim = call_.kv.values.dim;
-    for (int64_t i = 0; i < group_; ++i) {
-      const int64_t row = index * group_ + i;
-      const int64_t head = kv_head_ * group_ + i;
+    for (int64_t i = 0; i < heads_.count * group_; ++i) {
+      const int64_t row = row_of(index, i);
+      const int64_t head = heads_.first * group_ + i;
       float* sums = sums_ + row * sum_stride_;
       const float total = hn::ReduceSum(DF(), hn::LoadU(DF(), totals_ + row * kLanes));
       if (part == Job::kWhole) {
@@ -141,12 +145,26 @@ class Task {
 
  private:
   [[nodiscard]] const Query& query_of(int64_t row) const {
-    return call_.plan.queries[tokens_[row / group_]];
+    return call_.plan.queries[tokens_[row % head_rows_ / group_]];
+  }
+  [[nodiscard]] int64_t query_head_of(int64_t row) const {
+    return (heads_.first + row / head_rows_) * group_ + row % group_;
+  }
+  /// The token and the query head are counted from the task's first.
+  [[nodiscard]] int64_t row_of(int64_t index, int64_t head) const {
+    return head / group_ * head_rows_ + index * group_ + head % group_;
   }
 
-  void aim_lookahead(const KeyBlock& block) {
+  /// Names what to prefetch while `block` is multiplied.
+  void aim_lookahead(const KeyBlock& block, const KeyBlock& next) {
     state_.lookahead.reset(state_.staging.pace);
-    for (const Piece& piece : block.pieces()) {
+    if (state_.staging.streamed) {
+      // Blocks of several heads are large, so each plane is fetched while the other is multiplied.
+      look_ahead_to_values(state_.kv, block, state_.lookahead);
+      look_ahead_to_keys(state_.kv, next, state_.lookahead);
+      return;
+    }
+    for (const Piece& piece : next.pieces()) {
       look_ahead(state_.kv.keys, piece, state_.lookahead);
       if (!call_.kv.latent) look_ahead(state_.kv.values, piece, state_.lookahead);
     }
@@ -156,12 +174,15 @@ class Task {
     const TensorView& q = call_.with.q;
     const PlaneView& keys = call_.kv.keys;
     const int64_t stride = scorer_.query_stride();
-    const float scale = call_.with.score.factor(unit_of(keys) * keys.head_scale(kv_head_));
+    const float unit = unit_of(keys);
     float* rows = scorer_.queries;
-    for (const int32_t token : tokens_) {
+    for (int64_t row = 0; row < rows_; row += group_) {
+      const int32_t token = tokens_[row % head_rows_ / group_];
+      const int64_t head = query_head_of(row);
+      const float scale = call_.with.score.factor(unit * keys.head_scale(head / group_));
       for (int64_t i = 0; i < group_; ++i) {
-        call_.kernels.rows.load(q.dtype, address(q, token, kv_head_ * group_ + i), q.strides[2],
-                                keys.dim, rows + i * stride);
+        call_.kernels.rows.load(q.dtype, address(q, token, head + i), q.strides[2], keys.dim,
+                                rows + i * stride);
       }
       if (call_.angles != nullptr) {
         const Query& query = call_.plan.queries[token];
@@ -180,7 +201,8 @@ class Task {
   [[nodiscard]] Columns columns_for(const KeyBlock& block, int64_t first, int64_t count) const {
     if (!block.masked) return {0, round_up(block.columns, kPanel)};
     Columns all{block.columns, 0};
-    for (int64_t index = first / group_; index <= (first + count - 1) / group_; ++index) {
+    const int64_t last = std::min(first + count, head_rows_) - 1;
+    for (int64_t index = first / group_; index <= last / group_; ++index) {
       for (const Piece& piece : block.pieces()) {
         const Columns seen = seen_columns(piece, call_.plan.queries[tokens_[index]]);
         if (seen.start == seen.stop) continue;
@@ -201,7 +223,7 @@ class Task {
       ScoreRow computed{scores + columns.start, width};
       call_.with.score.apply(computed);
       if (call_.alibi_slopes != nullptr) {
-        const float slope = call_.alibi_slopes[kv_head_ * group_ + row % group_] * kLog2E;
+        const float slope = call_.alibi_slopes[query_head_of(row)] * kLog2E;
         subtract_distances(call_.plan, block, query_of(row), slope, scores);
       }
       if (hides) hide_unseen(call_.plan, block, query_of(row), columns, scores);
@@ -213,10 +235,12 @@ class Task {
 
   const AttentionCall& call_;
   const std::span<const int32_t> tokens_;
-  const int64_t kv_head_;
+  const HeadRange heads_;
   const int64_t group_;
+  const int64_t head_rows_;
   const int64_t rows_;
   TaskState state_;
+  const int64_t chunk_rows_;
   AnyScorer scorer_room_;
   AnyAccumulator accumulator_room_;
   Scorer& scorer_;
@@ -229,9 +253,9 @@ class Task {
   float* sums_ = nullptr;
 };
 
-void run(const AttentionCall& call, const Job& job, int64_t kv_head) {
+void run(const AttentionCall& call, const Job& job, HeadRange heads) {
   std::vector<size_t> tainted;
-  Task task(call, job.tokens, kv_head);
+  Task task(call, job.tokens, heads);
   task.attend(job.spans);
   for (size_t i = 0; i < job.tokens.size(); ++i) {
     if (task.may_be_tainted(static_cast<int64_t>(i))) {
@@ -242,7 +266,7 @@ void run(const AttentionCall& call, const Job& job, int64_t kv_head) {
   }
   // A task for a single token loads only the keys that it sees.
   for (const size_t i : tainted) {
-    Task alone(call, job.tokens.subspan(i, 1), kv_head);
+    Task alone(call, job.tokens.subspan(i, 1), heads);
     alone.attend(job.spans);
     alone.finish(0, job.parts[i]);
   }
@@ -272,7 +296,7 @@ void merge(const AttentionCall& call, const Merge& merge, int64_t kv_head) {
 
 }  // namespace
 
-extern constexpr AttentionKernels kAttention{kPanel, run, merge};
+extern constexpr AttentionKernels kAttention{kPanel, streamed_rows, run, merge};
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

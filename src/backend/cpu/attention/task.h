@@ -1,4 +1,4 @@
-// The tasks that `attend` hands to threads: one job for one KV head, or the merge of split jobs.
+// The tasks that `attend` hands to threads: one job for some KV heads, or the merge of split jobs.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +32,9 @@ struct AttentionCall {
 
 struct AttentionKernels {
   int64_t panel;  // The keys, or value channels, that a tile takes at once. A power of two.
-  void (*run)(const AttentionCall& call, const Job& job, int64_t kv_head);
+  /// A task may take several KV heads if each has at most this many rows.
+  int64_t (*streamed_rows)(const KvView& kv);
+  void (*run)(const AttentionCall& call, const Job& job, HeadRange heads);
   void (*merge)(const AttentionCall& call, const Merge& merge, int64_t kv_head);
 };
 

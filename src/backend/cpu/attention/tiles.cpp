@@ -16,8 +16,6 @@ HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
-
 /// A float copy that is loaded so often for each time that it is read from memory that its few
 /// prefetches can go before the inner loop.
 struct Reused : FloatTile<Float32> {};
@@ -83,10 +81,10 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
       const std::byte* b = segment.b + panel;
       const auto* const last_round = a + (segment.depth & -kUnroll);
       const int64_t wanted = (last_round - a) / kUnroll * kPrefetches * ahead_stride;
-      Lookahead::Cursor& cursor = lookahead.take(wanted);
-      Lookahead::Cursor ahead = cursor;
       constexpr bool kBurst = std::is_same_v<F, Reused>;
-      for (int64_t i = 0; kBurst && i < wanted; i += kCacheLine) ahead.prefetch(kCacheLine);
+      if constexpr (kBurst) lookahead.fetch(wanted);
+      Lookahead::Cursor& cursor = lookahead.take(kBurst ? 0 : wanted);
+      Lookahead::Cursor ahead = cursor;
       while (a != last_round) {
         for (int step = 0; step < kUnroll; ++step, ++a) {
           const std::byte* from = F::kStepsPerRow == 1 ? b + step * b_stride : b;

@@ -1,4 +1,5 @@
-// The one micro-kernel, C = A x B in tiles of a few rows. It gives both scores and weighted values.
+// The main micro-kernel, C = A x B in tiles of a few rows. It gives both scores and weighted
+// values.
 #pragma once
 
 #include <array>

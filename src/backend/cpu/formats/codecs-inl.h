@@ -26,6 +26,7 @@ namespace pagedkv::cpu::HWY_NAMESPACE {
 /// - `decode(codes, affine, dim, to)` is the reverse. Only an integer format reads `affine`.
 /// - `stage` decodes for attention, and `KeyTile` and `ValueTile` let the micro-kernel read pages
 ///   in place. To save a multiplication, these three give each element divided by `kUnit`.
+/// - `Staged`, which only a float format has, is the element trait that `stage` loads with.
 /// - `order_query(row, dim)` puts a query's channels in the order in which `KeyTile` loads them.
 template <Format kFormat>
 struct Codec;
@@ -33,6 +34,7 @@ struct Codec;
 /// Attention loads `Element` as `Loaded`, which may leave out a constant factor.
 template <class Element, class Loaded = Element, class Tile = FloatTile<Loaded>>
 struct FloatCodec {
+  using Staged = Loaded;
   static constexpr float kUnit = 1;
   template <bool kVnni>
   using KeyTile = Tile;

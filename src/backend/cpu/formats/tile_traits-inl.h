@@ -19,10 +19,12 @@ namespace pagedkv::cpu::HWY_NAMESPACE {
 /// The keys, or value channels, that a tile takes at once.
 inline constexpr int64_t kPanel = 2 * kLanes;
 
+inline constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
+
 /// The most rows in a tile: 6 x 2 vectors of sums, 2 of B and 2 broadcasts fill 16 registers.
 inline constexpr int kTileRows = 6;
 
-/// Keeps a tile's integer additions in their order, each in its sum's own register. Left to itself,
+/// Keeps a tile's additions in their order, each in its sum's own register. Left to itself,
 /// GCC regroups them and runs out of x86's 16.
 template <class V>
 HWY_INLINE V in_register(V sum) {

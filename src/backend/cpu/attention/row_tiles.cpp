@@ -1,0 +1,308 @@
+#include "backend/cpu/attention/row_tiles.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/cpu/highway_config.h"
+#include "base/cache_line.h"
+#include "base/check.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/attention/row_tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/formats/codecs-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pagedkv::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Prefetches in step with a loop that loads `kBytes` in each of its rounds.
+template <int64_t kBytes>
+class Prefetcher {
+ public:
+  HWY_INLINE Prefetcher(Lookahead& lookahead, int64_t rounds)
+      : stride_(lookahead.stride(kBytes / kLines)),
+        shared_(lookahead.take_exactly(rounds * kLines * stride_)),
+        cursor_(shared_) {}
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+  HWY_INLINE ~Prefetcher() { shared_ = cursor_; }
+
+  /// Call it after the round's loads. The empty statement keeps GCC from moving it before them.
+  HWY_INLINE void end_round() {
+    asm volatile("");
+    for (int i = 0; i < kLines; ++i) cursor_.prefetch<Lookahead::kToSecondLevel>(stride_);
+  }
+
+ private:
+  static constexpr int kLines = ceil_div(kBytes, kCacheLine);
+
+  int64_t stride_;
+  Lookahead::Cursor& shared_;
+  Lookahead::Cursor cursor_;
+};
+
+/// Loads the vectors of a row in one format.
+template <Format kFormat>
+struct Reader {
+  using Tile = typename Codec<kFormat>::template ValueTile<false>;
+  using Element = typename Codec<kFormat>::Staged;
+  static constexpr int64_t kBytes = sizeof(typename Element::Bits);
+
+  static HWY_INLINE VF one(const std::byte* row, int64_t channel) {
+    return Element::load(reinterpret_cast<const typename Element::Bits*>(row) + channel);
+  }
+  /// Vector `index` of `kCount` that lie side by side. Some formats convert two more cheaply.
+  template <int kCount>
+  static HWY_INLINE VF among(const std::byte* row, int64_t channel, int index) {
+    if (index >= kCount / 2 * 2) return one(row, channel + index * kLanes);
+    return Tile::load(row + (channel + index / 2 * kPanel) * kBytes, index % 2, 0);
+  }
+};
+
+/// Rows are not padded, so a vector for the channels from `done` on may have to start before them.
+/// Its lanes that were counted already are cleared.
+struct LastVector {
+  int64_t channel;
+  hn::Mask<DF> counted;
+
+  LastVector(int64_t done, int64_t dim)
+      : channel(std::min(done, dim - kLanes)), counted(hn::FirstN(DF(), done - channel)) {}
+
+  template <class R>
+  HWY_INLINE VF load(const std::byte* row) const {
+    return hn::IfThenZeroElse(counted, R::one(row, channel));
+  }
+};
+
+/// Left to itself, GCC reorders a round's products, and then runs out of registers.
+HWY_INLINE void add_product(VF a, VF b, VF& sum) { sum = in_register(hn::MulAdd(a, b, sum)); }
+
+/// Halves the partial sums of `a` and of `b`, and interleaves them in units of `Unit`.
+template <class Unit>
+HWY_INLINE VF fold(VF a, VF b) {
+  const hn::Repartition<Unit, DF> d;
+  return hn::Add(hn::BitCast(DF(), hn::InterleaveLower(d, hn::BitCast(d, a), hn::BitCast(d, b))),
+                 hn::BitCast(DF(), hn::InterleaveUpper(d, hn::BitCast(d, a), hn::BitCast(d, b))));
+}
+
+/// Stores the sum of the blocks of four lanes.
+template <class D>
+HWY_INLINE void store_block_sum(D d, hn::Vec<D> v, float* to) {
+  if constexpr (hn::MaxLanes(D()) == kKeysPerTile) {
+    hn::StoreU(v, d, to);
+  } else {
+    const hn::Half<D> half;
+    store_block_sum(half, hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)), to);
+  }
+}
+
+/// Tiles of one height, one below the other, within one head.
+struct Tiles {
+  int64_t head_offset;  // In bytes, from the rows of the first head.
+  int64_t first_row;
+  int64_t count;
+};
+
+/// The dot products of `kRows` queries with `kKeys` keys, each pair of keys folded into one vector.
+template <class R, int kRows, int kKeys>
+HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
+                         const std::byte* const* rows, int64_t head_offset, VF (*pairs)[kRows]) {
+  constexpr int kRound = kKeys == 2 ? 4 : 2;  // Vectors of each key.
+  const int64_t dim = product.dim;
+  const std::byte* keys[kKeys];
+  VF sums[kKeys][kRows];
+  for (int k = 0; k < kKeys; ++k) {
+    keys[k] = rows[k] + head_offset;
+    for (VF& sum : sums[k]) sum = hn::Zero(DF());
+  }
+  const auto add = [&](int64_t channel, const auto& load_key) HWY_ATTR {
+    const auto load_query = [&](int r) HWY_ATTR {
+      // GCC would otherwise load it again for each key.
+      return in_register(hn::LoadU(DF(), queries + r * product.channel_stride + channel));
+    };
+    // The side with fewer vectors stays in registers while the other passes by.
+    if constexpr (kRows < kKeys) {
+      VF held[kRows];
+      for (int r = 0; r < kRows; ++r) held[r] = load_query(r);
+      for (int k = 0; k < kKeys; ++k) {
+        const VF key = load_key(keys[k]);
+        for (int r = 0; r < kRows; ++r) add_product(held[r], key, sums[k][r]);
+      }
+    } else {
+      VF held[kKeys];
+      for (int k = 0; k < kKeys; ++k) held[k] = load_key(keys[k]);
+      for (int r = 0; r < kRows; ++r) {
+        const VF query = load_query(r);
+        for (int k = 0; k < kKeys; ++k) add_product(query, held[k], sums[k][r]);
+      }
+    }
+  };
+  constexpr int64_t kRoundChannels = kRound * kLanes;
+  const int64_t rounds = static_cast<int64_t>(static_cast<uint64_t>(dim) / kRoundChannels);
+  int64_t done = 0;
+  {
+    Prefetcher<kKeys * kRoundChannels * R::kBytes> ahead(*product.lookahead, rounds);
+    for (; done < rounds * kRoundChannels; done += kRoundChannels) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kRound; ++v) {
+        add(done + v * kLanes,
+            [&](const std::byte* key) HWY_ATTR { return R::template among<kRound>(key, done, v); });
+      }
+      ahead.end_round();
+    }
+  }
+  if (done < dim) [[unlikely]] {
+    Prefetcher<kKeys * kLanes * R::kBytes> ahead(*product.lookahead, ceil_div(dim - done, kLanes));
+    for (; done < dim; done += kLanes) {
+      const LastVector last(done, dim);
+      add(last.channel, [&](const std::byte* key) HWY_ATTR { return last.load<R>(key); });
+      ahead.end_round();
+    }
+  }
+  for (int k = 0; k < kKeys; k += 2) {
+    for (int r = 0; r < kRows; ++r) pairs[k / 2][r] = fold<float>(sums[k][r], sums[k + 1][r]);
+  }
+}
+
+template <class R, int kRows>
+struct Scores {
+  static void run(const RowProduct& given, const Tiles& tiles) {
+    const RowProduct product = given;  // A copy that stores cannot change stays in registers.
+    const int64_t head_offset = tiles.head_offset;
+    constexpr int kKeys = kRows * (kKeysPerTile + 1) < kRegisters ? kKeysPerTile : 2;
+    for (int64_t tile = 0; tile < tiles.count; ++tile) {
+      const int64_t row = tiles.first_row + tile * kRows;
+      const float* queries = product.channels + row * product.channel_stride;
+      float* scores = product.scores + row * kScoreStride;
+      for (int64_t first = 0; first < product.count; first += kKeysPerTile) {
+        VF pairs[2][kRows];
+#pragma GCC unroll 2
+        for (int k = 0; k < kKeysPerTile; k += kKeys) {
+          dot_tile<R, kRows, kKeys>(product, queries, product.rows + first + k, head_offset,
+                                    pairs + k / 2);
+        }
+        for (int r = 0; r < kRows; ++r) {
+          store_block_sum(DF(), fold<uint64_t>(pairs[0][r], pairs[1][r]),
+                          scores + r * kScoreStride + first);
+        }
+      }
+    }
+  }
+};
+
+/// Adds `kVectors` of each value to the sums of `kRows` rows from `row` on.
+template <class R, int kRows, int kVectors, class Load>
+HWY_INLINE void add_tile(const RowProduct& product, int64_t row, int64_t channel,
+                         const Load& load) {
+  const float* weights = product.scores + row * kScoreStride;
+  VF sums[kRows][kVectors];
+  for (auto& vectors : sums) {
+    for (VF& sum : vectors) sum = hn::Zero(DF());
+  }
+  const auto add = [&](int64_t i) HWY_ATTR {
+    VF values[kVectors];
+    for (int v = 0; v < kVectors; ++v) values[v] = load(product.rows[i], v);
+    for (int r = 0; r < kRows; ++r) {
+      const VF weight = hn::Set(DF(), weights[r * kScoreStride + i]);
+      for (int v = 0; v < kVectors; ++v) add_product(weight, values[v], sums[r][v]);
+    }
+  };
+  // Small tiles take two values in a round, to halve the loop's overhead. Large ones would spill.
+  constexpr int kRound = kVectors > 1 && kRows * kVectors <= 8 ? 2 : 1;
+  const int64_t stop = product.count & -kRound;
+  Prefetcher<kRound * kVectors * kLanes * R::kBytes> ahead(*product.lookahead, stop / kRound);
+  for (int64_t i = 0; i < stop; i += kRound) {
+    for (int step = 0; step < kRound; ++step) add(i + step);
+    ahead.end_round();
+  }
+  if (stop < product.count) add(stop);
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < kVectors; ++v) {
+      float* to = product.channels + (row + r) * product.channel_stride + channel + v * kLanes;
+      hn::StoreU(hn::Add(sums[r][v], hn::LoadU(DF(), to)), DF(), to);
+    }
+  }
+}
+
+template <class R, int kRows>
+struct Sums {
+  static void run(const RowProduct& given, const Tiles& tiles) {
+    const RowProduct product = given;
+    const int64_t head_offset = tiles.head_offset;
+    const int64_t dim = product.dim;
+    constexpr int kWidest = std::min(4, (kRegisters - 1) / (kRows + 1));
+    for (int64_t tile = 0; tile < tiles.count; ++tile) {
+      const int64_t row = tiles.first_row + tile * kRows;
+      int64_t done = 0;
+      const auto add_up_to = [&]<int kVectors>(int64_t stop) HWY_ATTR {
+        for (; done + kVectors * kLanes <= stop; done += kVectors * kLanes) {
+          const int64_t offset = head_offset + done * R::kBytes;
+          add_tile<R, kRows, kVectors>(product, row, done,
+                                       [&](const std::byte* value, int v) HWY_ATTR {
+                                         return R::template among<kVectors>(value + offset, 0, v);
+                                       });
+        }
+      };
+      // Tiles of three vectors come in pairs, so that whole panels are left.
+      if constexpr (kWidest > 2) {
+        add_up_to.template operator()<kWidest>(kWidest == 3 ? dim - dim % (3 * kPanel) : dim);
+      }
+      add_up_to.template operator()<2>(dim);
+      for (; done < dim; done += kLanes) {
+        const LastVector last(done, dim);
+        add_tile<R, kRows, 1>(product, row, last.channel,
+                              [&](const std::byte* value, int /*v*/)
+                                  HWY_ATTR { return last.load<R>(value + head_offset); });
+      }
+    }
+  }
+};
+
+using ByHeight = std::array<void (*)(const RowProduct&, const Tiles&), kTileRows>;
+
+/// Cuts the rows of each head into the fewest tiles, all about as tall.
+HWY_NOINLINE void for_each_head(const RowProduct& product, const ByHeight& kernels) {
+  const int64_t tiles = ceil_div(product.height, kTileRows);
+  const int64_t height = product.height / tiles;
+  const int64_t taller = product.height % tiles;
+  for (int64_t head = 0; head < product.heads; ++head) {
+    const int64_t offset = head * product.head_stride;
+    const int64_t row = head * product.height;
+    if (taller > 0) kernels[height](product, {offset, row, taller});
+    kernels[height - 1](product, {offset, row + taller * (height + 1), tiles - taller});
+  }
+}
+
+template <template <class, int> class Kernel, Format kFormat>
+void multiply_rows(const RowProduct& product) {
+  static constexpr ByHeight kKernels = []<int... kLess>(std::integer_sequence<int, kLess...>) {
+    return ByHeight{Kernel<Reader<kFormat>, kLess + 1>::run...};
+  }
+  (std::make_integer_sequence<int, kTileRows>());
+  for_each_head(product, kKernels);
+}
+
+template <template <class, int> class Kernel, Format kFormat>
+constexpr MultiplyRows kernel_for() {
+  if constexpr (is_integer(kFormat)) {
+    return nullptr;
+  } else {
+    return multiply_rows<Kernel, kFormat>;
+  }
+}
+
+template <int... kLess>
+constexpr RowTileKernels row_tiles_for(std::integer_sequence<int, kLess...> /*formats*/) {
+  return {{nullptr, kernel_for<Scores, Format{kLess + 1}>()...},
+          {nullptr, kernel_for<Sums, Format{kLess + 1}>()...}};
+}
+
+}  // namespace
+
+extern constexpr RowTileKernels kRowTiles =
+    row_tiles_for(std::make_integer_sequence<int, kFormatCount>());
+
+}  // namespace pagedkv::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,44 @@
+// The micro-kernels for few queries over keys and values in plain rows. They take a block of tokens
+// through all the heads of a task, so that a token-major cache is fetched in long runs.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cpu/attention/key_blocks.h"
+#include "backend/cpu/attention/lookahead.h"
+#include "base/format.h"
+
+namespace pagedkv::cpu {
+
+/// Keys are scored this many at once.
+inline constexpr int64_t kKeysPerTile = 4;
+/// Rows of scores are this far apart: a power of two would put them all in a few sets of L1.
+inline constexpr int64_t kScoreStride = KeyBlock::kMaxColumns + 16;
+
+/// The keys or the values of one block, and the rows of floats that they meet.
+struct RowProduct {
+  const std::byte* const* rows = nullptr;  // Of the first head.
+  int64_t count = 0;                       // At least one.
+  int64_t dim = 0;                         // At least one vector.
+  int64_t heads = 1;
+  int64_t head_stride = 0;    // In bytes.
+  int64_t height = 0;         // The rows of floats of each head. Those of the next head follow.
+  float* channels = nullptr;  // The queries, or the sums.
+  int64_t channel_stride = 0;
+  float* scores = nullptr;  // Or the weights.
+  Lookahead* lookahead = nullptr;
+};
+
+using MultiplyRows = void (*)(const RowProduct& product);
+
+/// [format], for the float formats.
+struct RowTileKernels {
+  /// Sets the scores. `rows` and the scores go on to a multiple of `kKeysPerTile`.
+  std::array<MultiplyRows, kFormatCount + 1> score;
+  /// Adds the weighted rows to the sums.
+  std::array<MultiplyRows, kFormatCount + 1> add;
+};
+
+}  // namespace pagedkv::cpu
