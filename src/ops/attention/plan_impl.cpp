@@ -57,16 +57,8 @@ void PlanImpl::attend(const Call& call, const KvView& kv, const cpu::KernelSet& 
             cache.name, "; give each its own memory");
   }
 
-  Executor& executor = ops::executor_of(options);
-  // The layers of a step share a workspace. A call that finds it in use does not wait for it.
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock.owns_lock()) {
-    executor_.current = &executor;
-    cpu::attend(kv, nullptr, plan, with,
-                workspaces_.try_emplace(&kernels, kernels, executor_).first->second);
-  } else {
-    cpu::Workspace own(kernels, executor);
-    cpu::attend(kv, nullptr, plan, with, own);
-  }
+  cpu::Workspace workspace(kernels, ops::executor_of(options), schedules);
+  cpu::attend(kv, nullptr, plan, with, workspace);
 }
 
 }  // namespace detail

@@ -2,11 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <initializer_list>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -59,20 +56,7 @@ struct PlanImpl {
   int64_t block_size = 0;
   std::optional<int64_t> window;
   Entry highest;  // Of those that the plan reads.
-
- private:
-  /// Lets a workspace, which outlives its calls, use each call's threads.
-  struct CurrentExecutor final : Executor {
-    void parallel_for(size_t count, const std::function<void(size_t)>& task) override {
-      current->parallel_for(count, task);
-    }
-
-    Executor* current = nullptr;
-  };
-
-  std::mutex mutex_;  // Guards the two below.
-  CurrentExecutor executor_;
-  std::map<const cpu::KernelSet*, cpu::Workspace> workspaces_;
+  cpu::Schedules schedules;
 };
 
 }  // namespace pagedkv::detail

@@ -20,6 +20,15 @@ std::vector<float> floats_of(const KernelSet& kernels, const std::optional<Tenso
 
 }  // namespace
 
+const Schedule& Schedules::find(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
+                                int64_t joined_rows) {
+  const std::scoped_lock lock(mutex_);
+  return schedules_
+      .try_emplace({&plan, kv_heads, heads_per_kv, joined_rows}, plan, kv_heads, heads_per_kv,
+                   joined_rows)
+      .first->second;
+}
+
 const Angles* Workspace::angles_for(const Rotation* rotation) {
   if (rotation == nullptr || rotation->frequencies.empty()) return nullptr;
   for (const Angles& angles : angles_) {
@@ -30,11 +39,8 @@ const Angles* Workspace::angles_for(const Rotation* rotation) {
 
 const Schedule& Workspace::schedule_for(const AttentionPlan& plan, const KvView& kv,
                                         int64_t query_heads) {
-  const int64_t heads = kv.kv_heads;
-  const int64_t rows = kernels.attention.streamed_rows(kv);
-  return schedules_
-      .try_emplace({&plan, heads, query_heads, rows}, plan, heads, query_heads / heads, rows)
-      .first->second;
+  return schedules_.find(plan, kv.kv_heads, query_heads / kv.kv_heads,
+                         kernels.attention.streamed_rows(kv));
 }
 
 float* Workspace::partial_results(int64_t floats) {

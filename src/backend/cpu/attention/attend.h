@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -17,6 +18,18 @@
 
 namespace pagedkv::cpu {
 
+/// The schedules of some plans, which outlive it. Each is made when it is first needed, and then
+/// never changes. Threads may share it.
+class Schedules {
+ public:
+  const Schedule& find(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
+                       int64_t joined_rows);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t, int64_t>, Schedule> schedules_;
+};
+
 /// What the layers of one batch have in common, each made when it is first needed. One call uses
 /// it at a time. All that it is given outlives it, plans and rotations too.
 class Workspace {
@@ -24,6 +37,9 @@ class Workspace {
   /// `positions` are those of the batch's tokens. Only a layer with a rotation needs them.
   Workspace(const KernelSet& kernel_set, Executor& threads, std::span<const int64_t> positions = {})
       : kernels(kernel_set), executor(threads), positions_(positions) {}
+  /// For a call whose plan lasts longer than its scratch memory should.
+  Workspace(const KernelSet& kernel_set, Executor& threads, Schedules& shared)
+      : kernels(kernel_set), executor(threads), schedules_(shared) {}
 
   /// Null if there is nothing to rotate. These results last until the next call of their kind.
   const Angles* angles_for(const Rotation* rotation);
@@ -36,7 +52,8 @@ class Workspace {
  private:
   std::span<const int64_t> positions_;
   std::vector<Angles> angles_;
-  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t, int64_t>, Schedule> schedules_;
+  Schedules own_schedules_;
+  Schedules& schedules_ = own_schedules_;
   std::unique_ptr<float[]> parts_;
   int64_t part_capacity_ = 0;
 };
