@@ -30,7 +30,8 @@ bool QueryGroup::admits(const RangeSet& keys) const {
   const int64_t common = count_within(keys, theirs);
   if (keys.without(keys_).intersects(theirs) || common != count_within(keys_, mine)) return false;
   // Kernels multiply each query of a job with each of its keys, which is waste if few are common.
-  return 2 * common >= count_within(keys, mine);
+  // One new key is always allowed, so that even a window of one is grouped as in a `Cache`.
+  return count_within(keys, mine) - common <= std::max<int64_t>(common, 1);
 }
 
 void QueryGroup::add(int64_t position, const RangeSet& keys) {

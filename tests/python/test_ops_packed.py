@@ -71,7 +71,8 @@ def test_it_gives_the_bits_of_a_cache(format):
             actual = ops.packed_attention(plan, layer, q, pool, **options)
             for result, wanted in zip(actual, expected, strict=True):
                 assert np.isfinite(wanted).all()
-                assert result.tobytes() == wanted.tobytes(), f"seed {seed}"
+                bits = result.view(np.uint32), wanted.view(np.uint32)
+                np.testing.assert_array_equal(*bits, f"seed {seed}")
 
 
 @pytest.mark.usefixtures("cpu_target")
