@@ -1,6 +1,7 @@
 // The packed form: the pages of a `Cache`, in an engine's memory.
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "backend/cpu/page_layout.h"
@@ -17,7 +18,8 @@ constexpr int64_t kPackedAlignment = sizeof(float);
 LayerSpec packed_layer(std::string_view call, const Layer& layer, int64_t block_size) {
   require(!layer.rope, call, ": the layer has a rope, but this call knows no positions; leave it ",
           "out, and rotate q and k first");
-  return resolve_layer(concat(call, ": layer."), layer, block_size);
+  // Every call comes here, and `concat` would take longer than the checks.
+  return resolve_layer(std::string(call) + ": layer.", layer, block_size);
 }
 
 /// Rows are padded as in a block of one token. That makes a block's size tell its tokens.
@@ -102,9 +104,10 @@ void packed_attention(const AttentionPlan& plan, const Layer& layer, const Tenso
   check_on_host(kCall, {{"q", q}});
   const PackedPool packed(kCall, layer, pool);
   impl.check_blocks({kCall, "pool"}, packed.blocks, packed.block_size);
-  require(!layer.window || layer.window == impl.window, kCall, ": layer.window is ",
-          layer.window.value_or(0), ", but the plan has ",
-          impl.window ? concat(*impl.window) : "none", "; give plan_attention the same");
+  if (layer.window && layer.window != impl.window) {
+    fail(kCall, ": layer.window is ", *layer.window, ", but the plan has ",
+         impl.window ? concat(*impl.window) : "none", "; give plan_attention the same");
+  }
   check_shape({kCall, "q"}, q, {q.shape[0], layer.query_heads, layer.head_dim},
               "[tokens, query_heads, head_dim]");
   impl.attend({kCall, q, out, attention, {{"pool", pool}}}, packed.kv, *packed.kernels, options);
