@@ -22,6 +22,7 @@ from pagedkv import ops
 
 # None means one block for each request. Packed blocks are as large as the pages of a `Cache`.
 _BLOCK_SIZES = {"NHD": 16, "HND": 16, "x-split": 16, "dense": None, "packed": 32}
+_POOL_ALIGNMENT = 4096
 
 
 def load(threads: int) -> str:
@@ -37,6 +38,13 @@ def _caches(layout: str, dtype: torch.dtype, case: Case, blocks: int, size: int)
     if layout == "HND":
         return [torch.zeros(blocks, heads, size, dim, dtype=dtype).swapaxes(1, 2) for _ in "kv"]
     return [torch.zeros(blocks, size, heads, dim, dtype=dtype) for _ in "kv"]
+
+
+def _aligned_copy(pool: Tensor) -> Tensor:
+    """The manual asks this of a packed pool, and torch aligns only to 64 bytes."""
+    room = torch.empty(pool.numel() + _POOL_ALIGNMENT, dtype=torch.uint8)
+    start = -room.data_ptr() % _POOL_ALIGNMENT
+    return room[start : start + pool.numel()].view(pool.shape).copy_(pool)
 
 
 class Engine:
@@ -72,7 +80,8 @@ class Engine:
         # The new tokens are left out, so a side that does not write them is wrong.
         for keys, values, row in zip(data.keys, data.values, slots, strict=True):
             self._write(first, pool[keys], pool[values], row[: -case.new])
-        self._layers = [first] + [[t.clone() for t in first] for _ in range(rotation.layers - 1)]
+        copy = _aligned_copy if packed else torch.clone
+        self._layers = [[copy(t) for t in first] for _ in range(rotation.layers)]
 
     def _write(self, caches: list[Tensor], k: Tensor, v: Tensor, slots: Array) -> None:
         if self._layout == "packed":
