@@ -1,7 +1,5 @@
 #include "ops/attention/plan_impl.h"
 
-#include <utility>
-
 #include "backend/attend_arguments.h"
 #include "base/check.h"
 #include "ops/call_context.h"
@@ -15,9 +13,6 @@ void ops::check_on_host(std::string_view call, std::initializer_list<Named> tens
             "host, or let a Cache own the keys and values");
   }
 }
-
-ops::AttentionPlan::AttentionPlan(std::shared_ptr<detail::PlanImpl> impl)
-    : impl_(std::move(impl)) {}
 
 int64_t ops::AttentionPlan::tokens() const {
   return std::ssize(detail::PlanImpl::of("tokens", *this).plan.queries);

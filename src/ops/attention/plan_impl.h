@@ -60,3 +60,7 @@ struct PlanImpl {
 };
 
 }  // namespace pagedkv::detail
+
+// It is inline so that a shared library does not export it.
+inline pagedkv::ops::AttentionPlan::AttentionPlan(std::shared_ptr<detail::PlanImpl> impl)
+    : impl_(std::move(impl)) {}
