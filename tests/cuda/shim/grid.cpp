@@ -150,9 +150,7 @@ void thread_main() {
 }
 
 void run_block() {
-  if (finds_races()) AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
-  std::memset(block.context->shared, kGarbage, block.shared_bytes);
-  if (finds_races()) AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+  unseen([] { std::memset(block.context->shared, kGarbage, block.shared_bytes); });
   block.alive = static_cast<int>(blockDim.x);
   for (unsigned turn = 0; turn < blockDim.x; ++turn) {
     const unsigned thread = in_order(turn);

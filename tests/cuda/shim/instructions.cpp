@@ -66,7 +66,7 @@ void finish_copies(int count) {
       std::memcpy(copy.to, copy.from, copy.bytes);
     }
   }
-  std::shift_left(own.items.begin(), own.items.begin() + own.count, count);
+  unseen([&] { std::shift_left(own.items.begin(), own.items.begin() + own.count, count); });
   own.count -= count;
   own.grouped = std::max(own.grouped - count, 0);
   own.earlier = 0;

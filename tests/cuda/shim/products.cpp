@@ -209,7 +209,7 @@ void wait_for_products(bool last_group_too) {
     meet(kWholeWarp, &multiply_shared, &product);
     if (finds_races()) note_reads(product);
   }
-  std::shift_left(own.items.begin(), own.items.begin() + own.count, count);
+  unseen([&] { std::shift_left(own.items.begin(), own.items.begin() + own.count, count); });
   own.count -= count;
   own.grouped -= count;
   own.earlier = 0;

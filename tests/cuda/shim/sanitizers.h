@@ -42,4 +42,13 @@ inline void note_write(void* start, size_t bytes) {
   if (finds_races()) __tsan_write_range(start, bytes);
 }
 
+/// Hides the emulator's own work. ThreadSanitizer sees `memset` and `memmove` even in files that
+/// are not instrumented.
+template <class Work>
+void unseen(const Work& work) {
+  if (finds_races()) AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+  work();
+  if (finds_races()) AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+}
+
 }  // namespace pagedkv::emulator
