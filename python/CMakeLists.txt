@@ -58,4 +58,6 @@ if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION pagedkv COMPONENT python)
 else()
   pagedkv_link_package(_core)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_pagedkv_vllm
+       ${CMAKE_CURRENT_BINARY_DIR}/_pagedkv_vllm SYMBOLIC)
 endif()

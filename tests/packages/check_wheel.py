@@ -18,6 +18,10 @@ command = [Path(sys.prefix, "bin", "pagedkv"), "info", "--json"]
 info = json.loads(subprocess.check_output(command))
 assert wheel.version == pagedkv.__version__ == info["version"]
 
+(plugin,) = wheel.entry_points.select(group="vllm.general_plugins")
+assert plugin.load()() is None  # Without PAGEDKV_VLLM=1 it does not need vLLM.
+assert (package.parent / plugin.module / "backend.py").exists()
+
 # What is fetched leaves a folder of that name beside the sources.
 loaded = Path("/proc/self/maps").read_text()
 assert "/.deps/" not in loaded, loaded
