@@ -138,8 +138,8 @@ typedef struct pagedkv_ops_attention_options {
 /// log-sum-exp of minus infinity.
 ///
 /// The caches are as a call under "Writing tokens" fills them, with any strides, so an MLA value is
-/// a slice of its key. `kv_cache_dtype` and the scales are those that wrote them. Slots that no
-/// query sees may hold anything.
+/// a slice of its key. `kv_cache_dtype` and the scales are those that wrote them. With "q8_0", each
+/// cache of uint8 holds rows of ggml's q8_0. Slots that no query sees may hold anything.
 PAGEDKV_API pagedkv_status pagedkv_ops_paged_attention(
     const pagedkv_ops_attention_plan* plan, const DLTensor* q, const DLTensor* key_cache,
     const DLTensor* value_cache, const DLTensor* out,

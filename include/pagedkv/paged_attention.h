@@ -77,7 +77,8 @@ struct AttentionOptions {
 /// permuted view, and an MLA value a slice of its key. With one KV head they may lack that
 /// dimension. Or they are in the x-split layout of `reshape_and_cache`. They hold float32, float16,
 /// bfloat16 or FP8, whose codes are multiplied by the scales. `kv_cache_dtype` names the format of
-/// FP8 that is held in uint8. Slots that no query sees may hold anything.
+/// FP8 that is held in uint8. With "q8_0", each cache of uint8 holds rows of ggml's q8_0, at 34
+/// bytes for 32 channels. Slots that no query sees may hold anything.
 PAGEDKV_API void paged_attention(const AttentionPlan& plan, const TensorView& q,
                                  const TensorView& key_cache, const TensorView& value_cache,
                                  const MutableTensorView& out,

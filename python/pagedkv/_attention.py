@@ -147,7 +147,8 @@ def paged_attention(
         sink_logits: [query_heads]: one more logit for each head, unscaled and with no value.
         alibi_slopes: [query_heads]: a score then loses slope * the distance to its key.
         kv_cache_dtype, k_scale, v_scale: As they were given to `reshape_and_cache`. The name is
-            needed only for FP8 that is held in uint8.
+            needed only for FP8 that is held in uint8. With "q8_0", each cache of uint8 holds rows
+            of ggml's q8_0, at 34 bytes for 32 channels.
         out: Receives the result, and may be `q`. By default a new tensor of q's type.
         return_lse: Also returns the natural log-sum-exp, [tokens, query_heads] of float32.
     """

@@ -128,11 +128,22 @@ def paged_attention(
 
 
 def _fake_attention(
-    plan: Tensor, q: Tensor, key_cache: Tensor, value_cache: Tensor, *args: Any
+    plan: Tensor,
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    kv_cache_dtype: str = "auto",
+    *args: Any,
 ) -> tuple[Tensor, Tensor]:
     x_split = key_cache.dim() == 5
     rows = q.shape[:2]
     value_dim = value_cache.shape[2 if x_split else -1]
+    if kv_cache_dtype == "q8_0" and value_cache.dtype == torch.uint8:
+        value_dim = value_dim // 34 * 32
     return q.new_empty((*rows, value_dim)), q.new_empty(rows, dtype=torch.float32)
 
 

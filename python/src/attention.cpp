@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 
+#include "base/format.h"
 #include "operator_call.h"
 #include "options.h"
 #include "pagedkv/paged_attention.h"
@@ -95,7 +96,10 @@ nb::object paged_attention(const Threads& threads, const ops::AttentionPlan& pla
   const ops::Scale key_scale = call.scale_or_one(k_scale, "k_scale");
   const ops::Scale value_scale = call.scale_or_one(v_scale, "v_scale");
   const bool x_split = keys.rank == 5;
-  const int64_t value_dim = values.shape[x_split || values.rank == 3 ? 2 : 3];
+  int64_t value_dim = values.shape[x_split || values.rank == 3 ? 2 : 3];
+  if (stored == "q8_0" && values.dtype == DType::kUInt8) {
+    value_dim = value_dim / Q8Group::kBytes * Q8Group::kChannels;
+  }
   return attention.run(
       plan, value_dim,
       [&](const auto& queries, const auto& out, const auto& with, const auto& how) {

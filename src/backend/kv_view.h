@@ -32,12 +32,20 @@ struct PlaneView : Plane {
   int64_t unit_stride = 0;
   // [kv_head]: further factors of `scale`, or null. Only the CPU kernels take them.
   const float* head_scales = nullptr;
+  // Rows are `Q8Group`s, and `format` is the float32 that they are read as. Only the CPU kernels
+  // take that, and only with each row in one piece.
+  bool q8_0 = false;
 
   [[nodiscard]] constexpr float head_scale(int64_t kv_head) const {
     return head_scales != nullptr ? head_scales[kv_head] : 1;
   }
   [[nodiscard]] constexpr bool interleaved() const { return panel > 1; }
   [[nodiscard]] constexpr bool scattered() const { return unit_stride != 0; }
+
+  /// The bytes of a row, without any `Affine`.
+  [[nodiscard]] constexpr int64_t row_code_bytes() const {
+    return q8_0 ? dim / Q8Group::kChannels * Q8Group::kBytes : code_bytes(format, dim);
+  }
 
   [[nodiscard]] constexpr std::byte* head(int64_t page, int64_t kv_head) const {
     return data + page * page_stride + kv_head * head_stride;

@@ -112,6 +112,13 @@ constexpr int64_t row_bytes(Format format, int64_t dim) {
   return code_bytes(format, dim) + affine_bytes(format);
 }
 
+/// A row of ggml's q8_0 is whole groups: a float16 scale, and then int8 codes. Attention reads such
+/// rows in an engine's cache. It is no `Format`, since pagedkv never writes it.
+struct Q8Group {
+  static constexpr int64_t kChannels = 32;
+  static constexpr int64_t kBytes = 2 + kChannels;
+};
+
 /// Integer keys are mixed before they are rounded, to spread their few huge channels: some channels
 /// change sign, and blocks of them go through a Walsh-Hadamard transform. Without the signs, a
 /// row's mean would land in one channel. They are the first 128 bits of the fraction of pi. Stored

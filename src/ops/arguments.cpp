@@ -123,11 +123,12 @@ void check_row_for_each_slot(Argument argument, const TensorView& tokens, int64_
           " rows, but slot_mapping has ", slots, " slots; pass a row for each");
 }
 
-std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype) {
+std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype,
+                                  std::string_view other_names) {
   if (kv_cache_dtype == "auto") return std::nullopt;
   if (kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3") return DType::kFloat8E4M3;
   require(kv_cache_dtype == "fp8_e5m2", call, ": kv_cache_dtype is '", kv_cache_dtype,
-          "'; pass 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2'");
+          "'; pass 'auto', ", other_names, "'fp8', 'fp8_e4m3' or 'fp8_e5m2'");
   return DType::kFloat8E5M2;
 }
 

@@ -75,8 +75,10 @@ std::vector<int64_t> read_slots(std::string_view call, const SlotRoute& route);
 
 void check_row_for_each_slot(Argument argument, const TensorView& tokens, int64_t slots);
 
-/// The FP8 type that vLLM's `kv_cache_dtype` names, or none for "auto".
-std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype);
+/// The FP8 type that vLLM's `kv_cache_dtype` names, or none for "auto". The message about a wrong
+/// name also offers `other_names`.
+std::optional<DType> float8_named(std::string_view call, std::string_view kv_cache_dtype,
+                                  std::string_view other_names = {});
 
 /// Refuses a cache that cannot hold codes of the type `float8`.
 void check_float8_storage(Argument argument, const TensorView& view, DType float8);

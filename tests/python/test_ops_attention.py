@@ -84,6 +84,51 @@ def test_random_batches(layout):
             np.testing.assert_allclose(actual[:tokens], wanted, **CLOSE, err_msg=f"seed {seed}")
 
 
+def random_q8_0(rng, batch, heads, dim):
+    """The cache with a scale of NaN in every unseen slot, and its rows in float64."""
+    groups = np.empty((len(batch.seen), heads, dim // 32), [("scale", "f2"), ("codes", "i1", 32)])
+    groups["scale"] = rng.normal(size=groups.shape) / 100
+    groups["codes"] = rng.integers(-128, 128, size=(*groups.shape, 32))
+    exact = groups["codes"] * groups["scale"].astype(np.float64)[..., None]
+    groups["scale"][~batch.seen] = np.nan
+    rows = torch.from_numpy(groups.view(np.uint8))
+    return rows.unflatten(0, (batch.blocks, batch.block_size)), exact.reshape(-1, heads, dim)
+
+
+@pytest.mark.usefixtures("cpu_target")
+@pytest.mark.parametrize("quantized", ["keys", "values", "both", "latent"])
+def test_random_batches_in_q8_0(quantized):
+    for seed in range(30):
+        rng = np.random.default_rng([seed, *quantized.encode()])
+        batch = Batch(rng, pick(rng, 1, 16, 300))
+        kv_heads, group = pick(rng, 1, 2, 3), pick(rng, 1, 2, 3, 4, 5, 6, 16)
+        dim, value_dim = sorted(32 * rng.integers(1, 6, size=2), reverse=True)
+        keys, exact_keys = random_q8_0(rng, batch, kv_heads, dim)
+        values, exact_values = random_q8_0(rng, batch, kv_heads, value_dim)
+        if quantized == "values":
+            keys, _, exact_keys = random_cache(rng, batch, kv_heads, dim, torch.float16)
+        elif quantized == "keys":
+            values, _, exact_values = random_cache(rng, batch, kv_heads, value_dim, torch.float16)
+        elif quantized == "latent":
+            values, exact_values = keys[..., : values.shape[3]], exact_keys[..., :value_dim]
+        q = rng.normal(size=(batch.starts[-1], kv_heads * group, dim)).astype(np.float32)
+        plan = ops.plan_attention(*batch.arguments, **batch.options)
+        out = ops.paged_attention(plan, q, keys, values, kv_cache_dtype="q8_0")
+        expected, _ = batch.expected(q, exact_keys, exact_values)
+        np.testing.assert_allclose(out, expected, **CLOSE, err_msg=f"seed {seed}")
+
+
+def test_the_torch_operator_foresees_the_shape_of_a_result_from_q8_0(torch_ops):
+    plan = torch_ops.plan_attention(torch.tensor([0, 1]), torch.tensor([2]), torch.tensor([[0]]), 4)
+    cache = torch.zeros(1, 4, 1, 68, dtype=torch.uint8)
+    torch.library.opcheck(
+        torch_ops.paged_attention,
+        (plan, torch.ones(1, 2, 64), cache, cache),
+        {"kv_cache_dtype": "q8_0"},
+        test_utils="test_faketensor",
+    )
+
+
 @pytest.mark.usefixtures("cpu_target")
 def test_long_requests_that_share_blocks_are_split_and_merged():
     rng = np.random.default_rng(0)
@@ -215,7 +260,10 @@ FP8 = {"key_cache": CODES, "value_cache": CODES.clone(), "kv_cache_dtype": "fp8"
         ({"key_cache": CACHE.double()}, "key_cache has dtype float64"),
         ({"key_cache": CACHE[..., :0]}, "2 heads of dim 0"),
         ({"key_cache": CACHE[..., :1].expand(CACHE.shape)}, "repeats one element"),
-        ({"key_cache": CODES}, "name the FP8 format of uint8 in kv_cache_dtype"),
+        ({"key_cache": CODES}, "name the format of uint8 in kv_cache_dtype"),
+        ({"key_cache": CODES, "kv_cache_dtype": "q8_0"}, "34 bytes for each 32 channels; it has 8"),
+        ({"kv_cache_dtype": "q8_0"}, "at least one cache must be uint8"),
+        ({"kv_cache_dtype": "q4_0"}, "pass 'auto', 'q8_0', 'fp8'"),
         ({"kv_cache_dtype": "fp8"}, "to hold this FP8 format"),
         (
             FP8 | {"value_cache": CODES[..., :4], "k_scale": 0.5},

@@ -64,15 +64,35 @@ Format format_of(Argument argument, const TensorView& cache, std::optional<DType
       return Format::kFloat8E5M2;
     default:
       fail(argument, " has dtype ", cache.dtype, "; pass it as float32, float16, bfloat16 or a ",
-           "float8 type, or name the FP8 format of uint8 in kv_cache_dtype");
+           "float8 type, or name the format of uint8 in kv_cache_dtype");
   }
 }
 
-PlaneView plane_of(Argument argument, const TensorView& cache, CacheAxes axes,
-                   std::optional<DType> float8) {
+/// What `kv_cache_dtype` says of the caches.
+struct Storage {
+  explicit Storage(std::string_view name)
+      : q8_0(name == "q8_0"),
+        float8(q8_0 ? std::nullopt : float8_named(kPagedCall, name, "'q8_0', ")) {}
+
+  bool q8_0;  // It holds for each cache of uint8.
+  std::optional<DType> float8;
+};
+
+int64_t q8_0_dim(Argument argument, const CacheAxes& axes) {
+  require(axes.units.size == 1 && axes.channels.stride == 1 &&
+              axes.channels.size % Q8Group::kBytes == 0,
+          argument, " holds q8_0, so its last dimension must be dense, with ", Q8Group::kBytes,
+          " bytes for each ", Q8Group::kChannels, " channels; it has ", axes.channels.size,
+          " bytes with stride ", axes.channels.stride);
+  return axes.channels.size / Q8Group::kBytes * Q8Group::kChannels;
+}
+
+PlaneView plane_of(Argument argument, const TensorView& cache, CacheAxes axes, Storage storage) {
   PlaneView plane;
-  plane.format = format_of(argument, cache, float8);
-  plane.dim = checked_mul(axes.units.size, axes.channels.size, "a head size");
+  plane.q8_0 = storage.q8_0 && cache.dtype == DType::kUInt8;
+  plane.format = plane.q8_0 ? Format::kFloat32 : format_of(argument, cache, storage.float8);
+  plane.dim = plane.q8_0 ? q8_0_dim(argument, axes)
+                         : checked_mul(axes.units.size, axes.channels.size, "a head size");
   require(plane.dim >= 1 && plane.dim <= kMaxLayerSize && axes.heads.size >= 1, argument, " has ",
           axes.heads.size, " heads of dim ", plane.dim,
           "; pass at least one head, with a dim from 1 to ", kMaxLayerSize);
@@ -111,9 +131,10 @@ std::vector<float> apply_scales(CallContext& context, const char* name, const Sc
 
 /// Whether each value is the front of its key, as in MLA.
 bool is_latent(const PlaneView& keys, const PlaneView& values) {
-  return keys.data == values.data && keys.format == values.format && values.dim <= keys.dim &&
-         keys.page_stride == values.page_stride && keys.head_stride == values.head_stride &&
-         keys.slot_stride == values.slot_stride && !keys.scattered() && !values.scattered();
+  return keys.data == values.data && keys.format == values.format && keys.q8_0 == values.q8_0 &&
+         values.dim <= keys.dim && keys.page_stride == values.page_stride &&
+         keys.head_stride == values.head_stride && keys.slot_stride == values.slot_stride &&
+         !keys.scattered() && !values.scattered();
 }
 
 }  // namespace
@@ -127,7 +148,7 @@ void paged_attention(const AttentionPlan& plan, const TensorView& q, const Tenso
   detail::PlanImpl& impl = detail::PlanImpl::of(kPagedCall, plan);
   check_on_host(kPagedCall, {{"q", q}, {kKeys.name, key_cache}, {kValues.name, value_cache}});
   CallContext context(kPagedCall, {kKeys.name, key_cache}, options);
-  const std::optional<DType> float8 = float8_named(kPagedCall, kv_cache_dtype);
+  const Storage storage(kv_cache_dtype);
   const bool split = key_cache.rank == kSplitKeyRank;
   const CacheAxes keys = axes_of(kKeys, key_cache, split, true);
   const CacheAxes values = axes_of(kValues, value_cache, split, false);
@@ -140,8 +161,10 @@ void paged_attention(const AttentionPlan& plan, const TensorView& q, const Tenso
   impl.check_blocks(kValues, values.blocks.size, values.slots.size);
 
   KvView kv{.kv_heads = keys.heads.size,
-            .keys = plane_of(kKeys, key_cache, keys, float8),
-            .values = plane_of(kValues, value_cache, values, float8)};
+            .keys = plane_of(kKeys, key_cache, keys, storage),
+            .values = plane_of(kValues, value_cache, values, storage)};
+  require(!storage.q8_0 || (!split && (kv.keys.q8_0 || kv.values.q8_0)), kPagedCall,
+          ": kv_cache_dtype is 'q8_0', so at least one cache must be uint8, and neither x-split");
   const auto key_scales = apply_scales(context, "k_scale", k_scale, kv.kv_heads, kv.keys);
   const auto value_scales = apply_scales(context, "v_scale", v_scale, kv.kv_heads, kv.values);
   kv.latent = is_latent(kv.keys, kv.values);

@@ -103,7 +103,7 @@ class StreamedAccumulator final : public ValueAccumulator {
 
   void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
            float* sums) override {
-    task_.row_tiles.add[static_cast<size_t>(plane_.format)](
+    task_.row_tiles.add[RowTileKernels::place_of(plane_)](
         {.rows = &rows_[columns.start],
          .count = std::min(columns.stop, block.columns) - columns.start,
          .dim = plane_.dim,

@@ -111,8 +111,6 @@ void add_rows(const PlaneView& plane, int64_t row_bytes, int64_t heads, const Ke
   runs.pair_up(lookahead);
 }
 
-int64_t bytes_of(const PlaneView& plane) { return code_bytes(plane.format, plane.dim); }
-
 /// If each value starts within its key or right after it, the bytes that the two take; else 0.
 int64_t joint_bytes(const KvView& kv) {
   const PlaneView& keys = kv.keys;
@@ -122,18 +120,20 @@ int64_t joint_bytes(const KvView& kv) {
   const bool alike = keys.page_stride == values.page_stride &&
                      keys.head_stride == values.head_stride &&
                      keys.slot_stride == values.slot_stride;
-  if (!alike || offset < 0 || offset > bytes_of(keys)) return 0;
-  return std::max(bytes_of(keys), offset + bytes_of(values));
+  if (!alike || offset < 0 || offset > keys.row_code_bytes()) return 0;
+  return std::max(keys.row_code_bytes(), offset + values.row_code_bytes());
 }
 
 }  // namespace
 
 void look_ahead_to_keys(const KvView& kv, const KeyBlock& block, Lookahead& lookahead) {
-  add_rows(kv.keys, std::max(bytes_of(kv.keys), joint_bytes(kv)), kv.kv_heads, block, lookahead);
+  add_rows(kv.keys, std::max(kv.keys.row_code_bytes(), joint_bytes(kv)), kv.kv_heads, block,
+           lookahead);
 }
 
 void look_ahead_to_values(const KvView& kv, const KeyBlock& block, Lookahead& lookahead) {
-  if (joint_bytes(kv) == 0) add_rows(kv.values, bytes_of(kv.values), kv.kv_heads, block, lookahead);
+  if (joint_bytes(kv) == 0)
+    add_rows(kv.values, kv.values.row_code_bytes(), kv.kv_heads, block, lookahead);
 }
 
 }  // namespace pagedkv::cpu

@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/formats/codecs-inl.h"
+#include "backend/cpu/formats/q8_0-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
@@ -49,6 +50,9 @@ struct Reader {
   using Tile = typename Codec<kFormat>::template ValueTile<false>;
   using Element = typename Codec<kFormat>::Staged;
   static constexpr int64_t kBytes = sizeof(typename Element::Bits);
+  // The rest of a row, from any multiple of this many channels on, reads like a row.
+  static constexpr int64_t kGroup = 1;
+  static constexpr int64_t kGroupBytes = kBytes;
 
   static HWY_INLINE VF one(const std::byte* row, int64_t channel) {
     return Element::load(reinterpret_cast<const typename Element::Bits*>(row) + channel);
@@ -58,6 +62,22 @@ struct Reader {
   static HWY_INLINE VF among(const std::byte* row, int64_t channel, int index) {
     if (index >= kCount / 2 * 2) return one(row, channel + index * kLanes);
     return Tile::load(row + (channel + index / 2 * kPanel) * kBytes, index % 2, 0);
+  }
+};
+
+struct Q8Reader {
+  static constexpr int64_t kBytes = 1;
+  static constexpr int64_t kGroup = Q8Group::kChannels;
+  static constexpr int64_t kGroupBytes = Q8Group::kBytes;
+
+  static HWY_INLINE VF one(const std::byte* row, int64_t channel) {
+    return load_q8_0(row, channel);
+  }
+  /// Two or four vectors start at a multiple of their width, so it is known which share a scale.
+  template <int kCount>
+  static HWY_INLINE VF among(const std::byte* row, int64_t channel, int index) {
+    if constexpr (kCount % 2 != 0) return one(row, channel + index * kLanes);
+    return load_q8_0(row, channel + index * kLanes / kGroup * kGroup, index * kLanes % kGroup);
   }
 };
 
@@ -238,11 +258,12 @@ struct Sums {
       int64_t done = 0;
       const auto add_up_to = [&]<int kVectors>(int64_t stop) HWY_ATTR {
         for (; done + kVectors * kLanes <= stop; done += kVectors * kLanes) {
-          const int64_t offset = head_offset + done * R::kBytes;
-          add_tile<R, kRows, kVectors>(product, row, done,
-                                       [&](const std::byte* value, int v) HWY_ATTR {
-                                         return R::template among<kVectors>(value + offset, 0, v);
-                                       });
+          const int64_t offset = head_offset + done / R::kGroup * R::kGroupBytes;
+          const int64_t channel = done % R::kGroup;
+          add_tile<R, kRows, kVectors>(
+              product, row, done, [&](const std::byte* value, int v) HWY_ATTR {
+                return R::template among<kVectors>(value + offset, channel, v);
+              });
         }
       };
       // Tiles of three vectors come in pairs, so that whole panels are left.
@@ -275,10 +296,10 @@ HWY_NOINLINE void for_each_head(const RowProduct& product, const ByHeight& kerne
   }
 }
 
-template <template <class, int> class Kernel, Format kFormat>
+template <template <class, int> class Kernel, class R>
 void multiply_rows(const RowProduct& product) {
   static constexpr ByHeight kKernels = []<int... kLess>(std::integer_sequence<int, kLess...>) {
-    return ByHeight{Kernel<Reader<kFormat>, kLess + 1>::run...};
+    return ByHeight{Kernel<R, kLess + 1>::run...};
   }
   (std::make_integer_sequence<int, kTileRows>());
   for_each_head(product, kKernels);
@@ -289,14 +310,14 @@ constexpr MultiplyRows kernel_for() {
   if constexpr (is_integer(kFormat)) {
     return nullptr;
   } else {
-    return multiply_rows<Kernel, kFormat>;
+    return multiply_rows<Kernel, Reader<kFormat>>;
   }
 }
 
 template <int... kLess>
 constexpr RowTileKernels row_tiles_for(std::integer_sequence<int, kLess...> /*formats*/) {
-  return {{nullptr, kernel_for<Scores, Format{kLess + 1}>()...},
-          {nullptr, kernel_for<Sums, Format{kLess + 1}>()...}};
+  return {{multiply_rows<Scores, Q8Reader>, kernel_for<Scores, Format{kLess + 1}>()...},
+          {multiply_rows<Sums, Q8Reader>, kernel_for<Sums, Format{kLess + 1}>()...}};
 }
 
 }  // namespace

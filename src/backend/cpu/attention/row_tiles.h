@@ -8,6 +8,7 @@
 
 #include "backend/cpu/attention/key_blocks.h"
 #include "backend/cpu/attention/lookahead.h"
+#include "backend/kv_view.h"
 #include "base/format.h"
 
 namespace pagedkv::cpu {
@@ -33,8 +34,13 @@ struct RowProduct {
 
 using MultiplyRows = void (*)(const RowProduct& product);
 
-/// [format], for the float formats.
+/// [`place_of` a plane], for the float formats and q8_0.
 struct RowTileKernels {
+  /// Formats are numbered from 1, which leaves the first place to q8_0.
+  static size_t place_of(const PlaneView& plane) {
+    return plane.q8_0 ? 0 : static_cast<size_t>(plane.format);
+  }
+
   /// Sets the scores. `rows` and the scores go on to a multiple of `kKeysPerTile`.
   std::array<MultiplyRows, kFormatCount + 1> score;
   /// Adds the weighted rows to the sums.

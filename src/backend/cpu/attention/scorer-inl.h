@@ -137,8 +137,8 @@ class DotScorer final : public Scorer {
   explicit DotScorer(TaskState& task)
       : Scorer(task),
         dim_(std::max(plane_.dim, kLanes)),
-        multiply_(task.row_tiles.score[static_cast<size_t>(task.staging.keys ? Format::kFloat32
-                                                                             : plane_.format)]) {}
+        multiply_(task.row_tiles.score[task.staging.keys ? static_cast<size_t>(Format::kFloat32)
+                                                         : RowTileKernels::place_of(plane_)]) {}
 
   /// A row that is shorter than a vector is always copied, and both sides are padded with zeros.
   void prepare_queries() override {

@@ -17,6 +17,7 @@
 #include "backend/cpu/attention/scattered-inl.h"
 #include "backend/cpu/attention/schedule.h"
 #include "backend/cpu/attention/tiles.h"
+#include "backend/cpu/formats/q8_0-inl.h"
 #include "backend/cpu/kernel_set.h"
 #include "backend/kv_view.h"
 #include "base/check.h"
@@ -26,8 +27,8 @@ namespace pagedkv::cpu::HWY_NAMESPACE {
 
 // Up to here tiles read the pages directly. More rows pay for converting each block to float once.
 inline constexpr int64_t kMaxDirectRows = 32;
-// FP8 takes more work to convert, so a second tile of rows already pays for it.
-inline constexpr int64_t kMaxDirectFloat8Rows = 2 * kTileRows;
+// FP8 and q8_0 take more work to convert, so a second tile of rows already pays for it.
+inline constexpr int64_t kMaxDirectByteRows = 2 * kTileRows;
 // With more rows than this, a copy needs too few prefetches to spread them over the inner loop.
 inline constexpr int64_t kMaxStagedRows = 2 * kTileRows;
 // Rows that take a block together, so that their scores and a panel of it stay in L1.
@@ -40,8 +41,8 @@ inline constexpr int64_t kStagedBytes = 128 * 1024;
 inline constexpr int64_t kMinColumns = 32;
 inline constexpr int64_t kMaxColumns = KeyBlock::kMaxColumns;
 
-inline int64_t direct_rows(const Plane& plane) {
-  return is_float8(plane.format) ? kMaxDirectFloat8Rows : kMaxDirectRows;
+inline int64_t direct_rows(const PlaneView& plane) {
+  return is_float8(plane.format) || plane.q8_0 ? kMaxDirectByteRows : kMaxDirectRows;
 }
 
 /// The most rows of one KV head for which the row tiles read `kv` in place. It is 0 if they cannot.
@@ -63,17 +64,15 @@ struct Staging {
         key_stride(kv.keys.interleaved() ? kv.keys.dim : spread(kv.keys.dim)),
         value_stride(kv.latent ? key_stride : spread(kv.values.dim)) {
     const bool latent = kv.latent;
-    const int64_t key_bytes = keys ? 4 * kv.keys.dim : code_bytes(kv.keys.format, kv.keys.dim);
-    const int64_t value_bytes =
-        values ? 4 * kv.values.dim : code_bytes(kv.values.format, kv.values.dim);
+    const int64_t key_bytes = keys ? 4 * kv.keys.dim : kv.keys.row_code_bytes();
+    const int64_t value_bytes = values ? 4 * kv.values.dim : kv.values.row_code_bytes();
     // Blocks that are rounded to int16, or meet several tiles, have more to set up for each one.
     const bool heavy = is_integer(kv.values.format) || rows > kTileRows;
     const int64_t direct_bytes = heavy ? 2 * kDirectBytes : kDirectBytes;
     const int64_t fitting = ((keys || values) && !dots ? kStagedBytes : direct_bytes) /
                             (heads * (key_bytes + (latent ? 0 : value_bytes)));
     columns = std::clamp(round_up(fitting, kMinColumns), kMinColumns, kMaxColumns);
-    const int64_t stored = row_bytes(kv.keys.format, kv.keys.dim) +
-                           (latent ? 0 : row_bytes(kv.values.format, kv.values.dim));
+    const int64_t stored = stored_bytes(kv.keys) + (latent ? 0 : stored_bytes(kv.values));
     pace = ceil_div(Lookahead::kFullPace * stored,
                     (key_bytes + value_bytes) * ceil_div(rows, kTileRows));
   }
@@ -88,15 +87,19 @@ struct Staging {
   int64_t pace = 0;  // For the `Lookahead`.
 
  private:
+  static int64_t stored_bytes(const PlaneView& plane) {
+    return plane.row_code_bytes() + affine_bytes(plane.format);
+  }
+
   /// Integer dot products outrun float ones however many rows there are.
-  static bool pays(const Plane& plane, int64_t rows) {
+  static bool pays(const PlaneView& plane, int64_t rows) {
     return !is_integer(plane.format) && rows > direct_rows(plane);
   }
 
   /// Tiles must not load past the end of a row.
   static bool fits_tiles(const PlaneView& values) {
     if (is_integer(values.format)) return values.interleaved();
-    if (values.scattered()) return false;
+    if (values.scattered() || values.q8_0) return false;
     return values.dim % (is_float8(values.format) ? kPanel : kLanes) == 0;
   }
 
@@ -154,6 +157,12 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
   const std::byte* head = piece.in(plane);
   const std::byte* codes = head + plane.codes_at(piece.slot);
   to += piece.column * stride;
+  if (plane.q8_0) {
+    for (int64_t i = 0; i < piece.count; ++i) {
+      stage_q8_0(codes + i * plane.slot_stride, plane.dim, to + i * stride);
+    }
+    return;
+  }
   with_format(plane.format, [&](auto format) HWY_ATTR {
     const int64_t dim = plane.dim;
     if constexpr (!is_integer(format())) {
@@ -170,7 +179,7 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
 
 HWY_INLINE void look_ahead(const PlaneView& plane, const Piece& piece, Lookahead& lookahead) {
   const std::byte* head = piece.in(plane);
-  const int64_t bytes = code_bytes(plane.format, plane.dim);
+  const int64_t bytes = plane.row_code_bytes();
   if (plane.scattered() || plane.slot_stride != bytes) {
     const std::byte* first = head + piece.slot * plane.slot_stride;
     const int64_t run = piece.count * plane.slot_stride;
