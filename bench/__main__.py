@@ -113,13 +113,18 @@ def main() -> int:
         parser.error("the filters match no case; docs/performance.md lists them")
     print(report.render(results), end="")
 
-    from bench import chart  # Matplotlib is slow to import.
+    from bench import chart, engines_chart  # Matplotlib is slow to import.
 
     path = arguments.chart or arguments.json.with_suffix(".svg")
     if arguments.docs:
         report.update_page(_ROOT / "docs/performance.md", results)
         path = arguments.chart or _ROOT / "docs/performance.svg"
     if chart.draw(results, path):
+        print(f"Wrote {path}", file=sys.stderr)
+        path = path.with_stem(f"{path.stem}-engines")
+    if arguments.docs:
+        path = _ROOT / "docs/engines.svg"
+    if engines_chart.draw(results, path):
         print(f"Wrote {path}", file=sys.stderr)
     return 1 if results.failures else 0
 

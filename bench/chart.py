@@ -53,7 +53,11 @@ def draw(results: Results, path: Path) -> bool:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     title = "Speed of one attention layer, each peer at its best: longer is faster"
     figure.suptitle(f"{title}\n{results.cpu}, {results.threads} threads", fontsize=10)
+    save(figure, path)
+    return True
+
+
+def save(figure: Figure, path: Path) -> None:
     # Text stays text and nothing is dated, so that equal results give an equal, small file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pagedkv"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
-    return True

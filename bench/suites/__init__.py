@@ -14,6 +14,7 @@ SUITES = (
     "records",
     "spill",
     "model",
+    "engines",
     "quality",
     "stores",
 )

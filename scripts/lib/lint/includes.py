@@ -20,6 +20,8 @@ ORDER = (
 FORBIDDEN = {("ops", "pages")}
 # These are built on the public headers, like any user's program, and on two that need no linking.
 FRONT_ENDS = {"c", "cli", "python"}
+# These get the public headers alone.
+INTEGRATIONS = "integrations"
 LINK_FREE = {"src/base/format.h", "src/base/sizes.h"}
 # The command and the Python module are not part of the library.
 MAY_NAME_THE_SYSTEM = {"platform", "cli", "python"}
@@ -40,7 +42,7 @@ def may_include(part: str, header: Path) -> bool:
         return True
     if part in FRONT_ENDS:
         return header.as_posix() in LINK_FREE
-    if part == PUBLIC or (part, other) in FORBIDDEN:
+    if part in (PUBLIC, INTEGRATIONS) or (part, other) in FORBIDDEN:
         return False
     return other in LEVELS and LEVELS[other] < LEVELS[part]
 
@@ -48,7 +50,7 @@ def may_include(part: str, header: Path) -> bool:
 def violations_in(file: Path, root: Path) -> Iterator[str]:
     name = file.relative_to(root)
     part = part_of(name)
-    if part not in {PUBLIC, *LEVELS, *FRONT_ENDS}:
+    if part not in {PUBLIC, INTEGRATIONS, *LEVELS, *FRONT_ENDS}:
         yield f"{name}: {Path(__file__).name} gives `{part}` no place in the order of includes"
         return
     for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1):
@@ -65,7 +67,8 @@ def violations_in(file: Path, root: Path) -> Iterator[str]:
 
 def main(root: Path) -> int:
     root = root.resolve()
-    files = (file for top in (PUBLIC, "src", "python") for file in (root / top).rglob("*"))
+    files = [file for top in (PUBLIC, "src", "python") for file in (root / top).rglob("*")]
+    files += (root / INTEGRATIONS).glob("*/*")  # Build folders lie deeper.
     sources = sorted(file for file in files if file.suffix in SUFFIXES)
     found = [violation for file in sources for violation in violations_in(file, root)]
     for violation in found:
