@@ -5,10 +5,21 @@
 #include "ggml-impl.h"
 
 namespace pagedkv::llama {
+namespace {
+
+/// Git abbreviates a hash to varying lengths, and adds "-dirty" even for a file that was only
+/// touched. Neither should refuse a back end that was built from the right tree.
+bool is_same_commit(std::string_view a, std::string_view b) {
+  a = a.substr(0, a.find('-'));
+  b = b.substr(0, b.find('-'));
+  return !a.empty() && !b.empty() && (a.starts_with(b) || b.starts_with(a));
+}
+
+}  // namespace
 
 bool is_the_expected_host() {
   const bool same_source = std::string_view(ggml_version()) == BUILT_FOR_VERSION &&
-                           std::string_view(ggml_commit()) == BUILT_FOR_COMMIT;
+                           is_same_commit(ggml_commit(), BUILT_FOR_COMMIT);
   // A tree from an archive has no commit, and two such trees can have the same version.
   if (same_source && std::string_view(ggml_op_name(GGML_OP_FLASH_ATTN_EXT)) == "FLASH_ATTN_EXT") {
     return true;

@@ -84,8 +84,8 @@ def _measure(session: Session, case: _Case, workers: dict[str, Worker]) -> None:
         for way, times in seconds.items():
             side = OURS if way == OURS else "llama.cpp"
             each = [time / tokens for time in times]
-            work = f"{measure}, for each token"
-            session.timing(case.name, work, side, way, each, storage=f"{measure} {way}")
+            label = measure if way == OURS else f"{measure}, {way}"
+            session.timing(case.name, "a token", side, label, each, storage=label)
         ours = seconds.pop(OURS)
         best = min(seconds, key=lambda way: statistics.median(seconds[way]))
         speed = ratio(seconds[best], ours)

@@ -20,19 +20,12 @@ fetch_llama_cpp() {
   rm -r "$partial"
 } >&2
 
-# configure_against_llama_cpp SOURCE BUILD [OPTION...]
-# Without the ceiling, ggml would take this checkout's commit for its own.
-configure_against_llama_cpp() {
-  silently cmake -E env GIT_CEILING_DIRECTORIES="$ROOT/.deps" \
-    cmake -S "$1" -B "$2" -G Ninja -DCMAKE_SUPPRESS_REGENERATION=ON "${@:3}" ||
-    fail "CMake could not configure $2"
-}
-
 # configure_ggml_backend BUILD [OPTION...]
 configure_ggml_backend() {
   fetch_llama_cpp
-  configure_against_llama_cpp "$ROOT/integrations/llama.cpp" "$1" -DLLAMA_CPP_DIR="$LLAMA_CPP_DIR" \
-    -DPAGEDKV_DEPS_DIR="$ROOT/.deps" ${PAGEDKV_WERROR:+-DPAGEDKV_WERROR="$PAGEDKV_WERROR"} "${@:2}"
+  silently cmake -S "$ROOT/integrations/llama.cpp" -B "$1" -G Ninja -DLLAMA_CPP_DIR="$LLAMA_CPP_DIR" \
+    -DPAGEDKV_DEPS_DIR="$ROOT/.deps" ${PAGEDKV_WERROR:+-DPAGEDKV_WERROR="$PAGEDKV_WERROR"} "${@:2}" ||
+    fail "CMake could not configure $1"
 }
 
 # setup_llama_cpp [TARGET...]: follows `setup_tools`. $LLAMA_CPP_BUILD then has libllama and those
@@ -41,8 +34,9 @@ setup_llama_cpp() {
   local environment=$LLAMA_CPP_BUILD/env backend=$ROOT/build-ggml-backend site
   configure_ggml_backend "$backend" \
     ${CMAKE_CXX_COMPILER_LAUNCHER:+-DCMAKE_PROJECT_pagedkv_INCLUDE="$ROOT/.ci/same-paths.cmake"}
-  configure_against_llama_cpp "$LLAMA_CPP_DIR" "$LLAMA_CPP_BUILD" -DCMAKE_BUILD_TYPE=Release \
-    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_{APP,EXAMPLES,TOOLS}=OFF
+  silently cmake -S "$LLAMA_CPP_DIR" -B "$LLAMA_CPP_BUILD" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_{APP,EXAMPLES,TOOLS}=OFF ||
+    fail "CMake could not configure llama.cpp"
   echo "Building llama.cpp and the back end for it"
   silently cmake --build "$backend" || fail "the back end did not build"
   silently cmake --build "$LLAMA_CPP_BUILD" --target llama "$@" || fail "llama.cpp did not build"

@@ -31,20 +31,22 @@ def test_every_case_that_is_claimed_passes():
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    ("function", "result", "message"),
     [
-        ("ggml_commit(void)", "and this is ggml 1.0.0 (commit other)"),
-        ("ggml_op_name(int op)", "with other operators"),
+        ("ggml_commit(void)", "f5e6916", "and this is ggml 1.0.0 (commit f5e6916)"),
+        ("ggml_op_name(int op)", "SSM_CONV", "with other operators"),
+        ("ggml_commit(void)", "f5e6915ab", None),
     ],
 )
-def test_a_host_of_the_same_version_is_refused_if_it_differs(tmp_path, function, message):
-    (tmp_path / "other.c").write_text(f'const char* {function} {{ return "other"; }}')
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "other.c", "-o", "other.so"], cwd=tmp_path, check=True
-    )
-    output = backend_ops(*ONE_CASE, LD_PRELOAD=str(tmp_path / "other.so")).stdout
-    assert "pagedkv: not loaded" in output and message in output
-    assert "Testing 1 devices" in output
+def test_a_host_of_the_same_version_is_refused_if_it_differs(tmp_path, function, result, message):
+    (tmp_path / "host.c").write_text(f'const char* {function} {{ return "{result}"; }}')
+    subprocess.run(["cc", "-shared", "-fPIC", "host.c", "-o", "host.so"], cwd=tmp_path, check=True)
+    output = backend_ops(*ONE_CASE, LD_PRELOAD=str(tmp_path / "host.so")).stdout
+    if message is None:
+        assert "Testing 2 devices" in output
+    else:
+        assert "pagedkv: not loaded" in output and message in output
+        assert "no device named 'pagedkv'" in output
 
 
 def configure(build, tree, *options):
@@ -65,7 +67,7 @@ def test_a_back_end_for_another_version_loads_only_there_and_warns(tmp_path):
 
     output = backend_ops(*ONE_CASE, backend=backend).stdout
     assert "built for ggml 1.0.99 (commit unknown), and this is ggml 1.0.0" in output
-    assert "Testing 1 devices" in output
+    assert "no device named 'pagedkv'" in output
     its_own = str(build / "ggml/src/libggml-base.so")
     output = backend_ops(*ONE_CASE, backend=backend, LD_PRELOAD=its_own).stdout
     assert output.count("ggml 1.0.99 has not been tested") == 1 and "Testing 2 devices" in output
