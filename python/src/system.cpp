@@ -12,7 +12,10 @@ void* find_loaded_symbol(const char* path, const char* name) {
   if (library == nullptr) return nullptr;
   void* symbol = dlsym(library, name);
   dlclose(library);  // The address stays valid, since Python never unloads a module.
-  return symbol;
+  if (symbol == nullptr) return nullptr;
+  // The linker looks in the global scope first, which is how LD_PRELOAD replaces an OpenMP runtime.
+  void* global = dlsym(RTLD_DEFAULT, name);
+  return global != nullptr ? global : symbol;
 }
 
 void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {

@@ -5,8 +5,8 @@
 
 namespace pagedkv::python {
 
-/// The address of `name` in the shared library at `path`, or in one that it depends on. Returns
-/// null if there is none, or if the library is not loaded yet.
+/// What the shared library at `path` reaches when it calls `name`, which it or one that it depends
+/// on defines. Returns null if there is none, or if the library is not loaded yet.
 void* find_loaded_symbol(const char* path, const char* name);
 
 /// Asks for huge pages behind memory that has not been touched yet, if it is large enough.

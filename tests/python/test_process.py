@@ -1,7 +1,9 @@
 """Imports, threads, fork() and resident memory."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +101,24 @@ def test_kernels_run_on_the_threads_of_torch():
         print(threads_started_by(cache), threads_started_by(make_cache(threads=4)), len(results))
     """)
     assert output.split() == ["0", "0", "2", "3", "1"]
+
+
+@linux_only
+def test_kernels_follow_torch_to_a_preloaded_openmp(tmp_path, monkeypatch):
+    (tmp_path / "omp.c").write_text(
+        "int regions; void GOMP_parallel(void body(void*), void* data) { ++regions; body(data); }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "omp.c", "-o", "omp.so"], cwd=tmp_path, check=True)
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {tmp_path}/omp.so")
+    output = run_python("""
+        import ctypes, torch
+        torch.set_num_threads(2)
+        regions = ctypes.c_int.in_dll(ctypes.CDLL(None), "regions")
+        regions.value = 0
+        filled(make_cache(), 1000)
+        print(regions.value > 0)
+    """)
+    assert output == "True\n"
 
 
 @pytest.mark.parametrize(
