@@ -17,16 +17,16 @@ def test_prefix_hits_and_preemption(tiny):
 
 
 def test_speculative_decoding(tiny):
-    prompts = random_prompts(20, 90)
-    with engine(tiny("plain"), on=False, **TINY) as stock:
-        expected = stock.generate(prompts, 40)
+    def work(engine):
+        results = engine.generate(random_prompts(20, 90), 40)
+        accepted = engine.metric("vllm:spec_decode_num_accepted_tokens")
+        assert 0 < accepted < engine.metric("vllm:spec_decode_num_draft_tokens")
+        return results, accepted
+
     draft = {"method": "draft_model", "model": tiny("draft"), "num_speculative_tokens": 3}
-    with engine(tiny("plain"), **TINY, speculative_config=draft) as ours:
-        assert_same(ours.generate(prompts, 40), expected)
-        accepted = ours.metric("vllm:spec_decode_num_accepted_tokens")
-        assert 0 < accepted < ours.metric("vllm:spec_decode_num_draft_tokens")
-    assert set(ours.calls) == {"pagedkv"}
-    assert "4 of 4 layers" in "".join(ours.log)
+    ours, theirs = on_both(tiny("plain"), work, **TINY, speculative_config=draft)
+    assert_same(ours[0], theirs[0])
+    assert ours[1] == theirs[1]  # Only this would show wrong attention in the draft model.
 
 
 def test_the_spawned_worker_with_a_compiled_model(tiny, monkeypatch, capfd, tmp_path):
