@@ -242,12 +242,63 @@ class RowScorer final : public Scorer {
   int64_t block_columns_ = 0;
 };
 
+/// For keys in rows and more queries than channels. Turning each block of keys into panels then
+/// moves fewer floats than turning its scores would.
+class TransposingScorer final : public Scorer {
+ public:
+  explicit TransposingScorer(TaskState& task)
+      : Scorer(task), panel_floats_(round_up(plane_.dim, kLanes) * kPanel) {}
+
+  [[nodiscard]] int64_t extra_floats() const override {
+    return task_.staging.columns / kPanel * panel_floats_;
+  }
+
+  void start(const KeyBlock& block) override {
+    const int64_t stride = task_.staging.key_stride;
+    for (const Piece& piece : block.pieces()) stage_rows(plane_, piece, keys, stride);
+    for (int64_t key = 0; key < round_up(block.columns, kPanel); key += kBlockLanes) {
+      float* to = extra + key / kPanel * panel_floats_ + key % kPanel;
+      // The last key fills up its panel, since stale floats could be slow subnormals.
+      const float* rows[kBlockLanes];
+      for (int64_t i = 0; i < kBlockLanes; ++i) {
+        rows[i] = keys + std::min(key + i, block.columns - 1) * stride;
+      }
+      for (int64_t channel = 0, dim = plane_.dim; channel < dim; channel += kLanes) {
+        store_columns([&](int64_t i) HWY_ATTR { return hn::LoadU(DF(), rows[i] + channel); },
+                      to + channel * kPanel, kPanel);
+      }
+    }
+  }
+
+  void score(int64_t first, int64_t count, Columns columns, float* scores) override {
+    const float* panels = extra + columns.start / kPanel * panel_floats_;
+    const Segment segment{reinterpret_cast<const std::byte*>(panels), 0, plane_.dim};
+    task_.staged()({.a = queries + first * query_stride(),
+                    .a_stride = query_stride(),
+                    .segments = {&segment, 1},
+                    .b_stride = kPanel * 4,
+                    .panel_stride = panel_floats_ * 4,
+                    .vectors = (columns.stop - columns.start) / kLanes,
+                    .c = scores + columns.start,
+                    .c_stride = kScoreStride,
+                    .lookahead = &task_.lookahead},
+                   count);
+  }
+
+ private:
+  const int64_t panel_floats_;
+};
+
 /// Room for a scorer, so that a task allocates nothing.
-using AnyScorer = std::variant<std::monostate, PanelScorer, IntegerScorer, DotScorer, RowScorer>;
+using AnyScorer = std::variant<std::monostate, PanelScorer, IntegerScorer, DotScorer, RowScorer,
+                               TransposingScorer>;
 
 inline Scorer& make_scorer(TaskState& task, AnyScorer& room) {
   if (task.staging.dots) return room.emplace<DotScorer>(task);
-  if (!task.kv.keys.interleaved()) return room.emplace<RowScorer>(task);
+  if (!task.kv.keys.interleaved()) {
+    if (task.rows > task.kv.keys.dim) return room.emplace<TransposingScorer>(task);
+    return room.emplace<RowScorer>(task);
+  }
   if (is_integer(task.kv.keys.format)) return room.emplace<IntegerScorer>(task);
   return room.emplace<PanelScorer>(task);
 }
