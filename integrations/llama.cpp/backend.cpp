@@ -30,7 +30,8 @@ class Backend {
 
   bool takes(const FlashAttention& node) {
     if (!started_) return false;
-    const auto reason = node.reason_to_decline();
+    const auto reason =
+        shares_threads_ ? node.reason_to_decline() : "this ggml has no OpenMP threads to share";
     if (reason) log_.left_to_ggml(*reason);
     return !reason;
   }
@@ -84,6 +85,8 @@ class Backend {
   // is synchronized until real graphs are reserved, so the back end takes no node before that.
   bool started_ = false;
   GgmlCpu cpu_;
+  // A second pool would compete with ggml's, which spins, and decode ten times as slowly.
+  const bool shares_threads_ = cpu_.shares_threads();
   MaskPlans plans_;
   StatusLog log_;
 };

@@ -30,6 +30,28 @@ def test_every_case_that_is_claimed_passes():
     assert "pagedkv: active" in done.stdout and "has not been tested" not in done.stdout
 
 
+def in_changed_host(folder, code):
+    (folder / "host.c").write_text(code)
+    subprocess.run(["cc", "-shared", "-fPIC", "host.c", "-o", "host.so"], cwd=folder, check=True)
+    return backend_ops(*ONE_CASE, LD_PRELOAD=str(folder / "host.so")).stdout
+
+
+def test_a_host_without_openmp_keeps_its_own_attention(tmp_path):
+    without_features = """
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <string.h>
+        static void* none(void* entry) { static char* end[2]; return end; }
+        void* ggml_backend_reg_get_proc_address(void* entry, const char* name) {
+          void* (*real)(void*, const char*) = dlsym(RTLD_NEXT, __func__);
+          return strcmp(name, "ggml_backend_get_features") == 0 ? none : real(entry, name);
+        }
+    """
+    output = in_changed_host(tmp_path, without_features)
+    assert output.count("no OpenMP threads to share") == 1
+    assert output.count("NOT SUPPORTED") == output.count("SUPPORTED") > 0
+
+
 @pytest.mark.parametrize(
     ("function", "result", "message"),
     [
@@ -39,9 +61,7 @@ def test_every_case_that_is_claimed_passes():
     ],
 )
 def test_a_host_of_the_same_version_is_refused_if_it_differs(tmp_path, function, result, message):
-    (tmp_path / "host.c").write_text(f'const char* {function} {{ return "{result}"; }}')
-    subprocess.run(["cc", "-shared", "-fPIC", "host.c", "-o", "host.so"], cwd=tmp_path, check=True)
-    output = backend_ops(*ONE_CASE, LD_PRELOAD=str(tmp_path / "host.so")).stdout
+    output = in_changed_host(tmp_path, f'const char* {function} {{ return "{result}"; }}')
     if message is None:
         assert "Testing 2 devices" in output
     else:
