@@ -73,7 +73,10 @@ class _Bench:
 
     def _new_worker(self) -> Worker:
         source = str(Path(__file__).with_name("vllm_side.py"))
-        return self._stack.enter_context(closing(self._session.start_worker(_SIDE, source)))
+        worker = self._stack.enter_context(closing(self._session.start_worker(_SIDE, source)))
+        versions = self._session.results.versions
+        versions["vLLM"] = versions.pop(_SIDE)
+        return worker
 
     def _start(self, workers: dict[str, Worker], setting: _Setting) -> None:
         """Starts the sides at once, since tracing a model takes one core for most of a minute."""
@@ -94,7 +97,8 @@ class _Bench:
             times[work] = [_engine(worker, "decode", 1) for _ in range(9)]
         seconds = {work: [whole for whole, _ in pairs] for work, pairs in times.items()}
         for work, each in seconds.items():
-            self._session.timing("vllm-audition", work, _STOCK, str(setting), each)
+            way = f"{work}; {setting}"
+            self._session.timing("vllm-audition", "a step", _STOCK, way, each, storage=way)
         self._short_prefill[setting] = min(seconds[_PREFILL])
         return float(math.prod(map(min, seconds.values())))
 
@@ -158,8 +162,9 @@ class _Bench:
             seconds = {entry: [pair[part] for pair in pairs] for entry, pairs in times.items()}
             for (side, setting), each in seconds.items():
                 error = errors[setting] if side == OURS else 0.0
+                way = f"{measure}; {setting}"
                 session.timing(
-                    case, measure, side, str(setting), each, storage=setting.dtype, error=error
+                    case, "a prompt or a step", side, way, each, storage=way, error=error
                 )
             at_least, aim = CASES[case].targets.get(measure, (None, None))
             against = f"{_STOCK} ({stock[1]})" + (
@@ -206,6 +211,6 @@ def run(session: Session) -> None:
             for case in cases:
                 bench.measure(case)
         except SideAbsentError as absent:
-            session.results.skipped[_SIDE] = str(absent)
+            session.results.skipped["vLLM"] = f"{absent}; `scripts/bench engines` installs it"
         except SideError as error:
             session.fail(f"vLLM failed: {error}")
