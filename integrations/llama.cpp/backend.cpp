@@ -1,4 +1,5 @@
 // The three objects that ggml's loader expects: a registry entry, its device, and a back end.
+#include <cstdint>
 #include <exception>
 #include <string_view>
 
@@ -29,7 +30,8 @@ class Backend {
   ggml_backend_t handle() { return &handle_; }
 
   bool takes(const FlashAttention& node) {
-    if (!started_) return false;
+    // A micro-batch without outputs may leave the last layers no tokens, which is worth no line.
+    if (phase_ == Phase::kTrials || ggml_is_empty(&node.out)) return false;
     const auto reason =
         shares_threads_ ? node.reason_to_decline() : "this ggml has no OpenMP threads to share";
     if (reason) log_.left_to_ggml(*reason);
@@ -37,8 +39,13 @@ class Backend {
   }
 
   static void set_threads(ggml_backend_t handle, int threads) {
-    of(handle).started_ = true;
     of(handle).cpu_.set_threads(threads);
+  }
+
+  /// The callback is left to the host's CPU back end, which runs between any two nodes of this one.
+  static void set_abort_callback(ggml_backend_t handle, ggml_abort_callback /*callback*/,
+                                 void* /*data*/) {
+    if (of(handle).phase_ == Phase::kNew) of(handle).phase_ = Phase::kTrials;
   }
 
  private:
@@ -63,7 +70,7 @@ class Backend {
 
   /// A mask's values are known only now, so a node that was taken may yet be left to ggml.
   bool attend(const FlashAttention& node) {
-    started_ = true;
+    phase_ = Phase::kRunning;
     if (!takes(node)) return false;
     try {
       if (const ops::AttentionPlan* plan = plans_.find(node, cpu_)) {
@@ -81,9 +88,10 @@ class Backend {
   ggml_backend handle_{};
   ggml_backend_device device_;  // A copy of its own, since ggml asks the device what it supports.
   // A new context of llama.cpp first splits trial graphs. It turns `-fa auto` and `kv_rows` off if
-  // attention lands on another device than its layer, which it takes for a slow fallback. Nothing
-  // is synchronized until real graphs are reserved, so the back end takes no node before that.
-  bool started_ = false;
+  // attention lands on another device than its layer, which it takes for a slow fallback. So no
+  // node is taken during the trials. They follow its first setting of an abort callback, and come
+  // before the scheduler first synchronizes.
+  enum class Phase : uint8_t { kNew, kTrials, kRunning } phase_ = Phase::kNew;
   GgmlCpu cpu_;
   // A second pool would compete with ggml's, which spins, and decode ten times as slowly.
   const bool shares_threads_ = cpu_.shares_threads();
@@ -102,7 +110,7 @@ Backend::Backend() : device_(*registered_device()) {
   ggml_backend_i& calls = handle_.iface;
   calls.get_name = [](ggml_backend_t) { return kName; };
   calls.free = [](ggml_backend_t handle) { delete &of(handle); };
-  calls.synchronize = [](ggml_backend_t handle) { of(handle).started_ = true; };
+  calls.synchronize = [](ggml_backend_t handle) { of(handle).phase_ = Phase::kRunning; };
   calls.graph_optimize = [](ggml_backend_t handle, ggml_cgraph* graph, auto...) {
     of(handle).note_layers(graph);
   };
@@ -134,10 +142,14 @@ ggml_backend_reg_t registry_entry() {
     made.iface.get_name = [](ggml_backend_reg_t) { return kName; };
     made.iface.get_device_count = [](ggml_backend_reg_t) { return size_t{1}; };
     made.iface.get_device = [](ggml_backend_reg_t, size_t) { return registered_device(); };
-    made.iface.get_proc_address = [](ggml_backend_reg_t, const char* name) {
-      return std::string_view(name) == "ggml_backend_set_n_threads"
-                 ? reinterpret_cast<void*>(Backend::set_threads)
-                 : nullptr;
+    made.iface.get_proc_address = [](ggml_backend_reg_t, const char* name) -> void* {
+      if (std::string_view(name) == "ggml_backend_set_n_threads") {
+        return reinterpret_cast<void*>(Backend::set_threads);
+      }
+      if (std::string_view(name) == "ggml_backend_set_abort_callback") {
+        return reinterpret_cast<void*>(Backend::set_abort_callback);
+      }
+      return nullptr;
     };
     warn_if_untested();
     return made;

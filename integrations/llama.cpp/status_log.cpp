@@ -1,7 +1,6 @@
 #include "status_log.h"
 
 #include <cstdio>
-#include <iterator>
 
 #include "ggml-impl.h"
 #include "pagedkv/build_info.h"
@@ -26,11 +25,14 @@ std::string list_runs(const std::set<int64_t>& numbers) {
 
 void StatusLog::assigned(const FlashAttention& node) {
   if (announced_) return;
-  // llama.cpp's names are like "Qcur-7" and "cache_k_l7". A query that it has rotated has no name.
-  int layer = 0;
-  if (std::sscanf(node.q.name, "%*[^-]-%9d", &layer) == 1 ||
-      std::sscanf(node.k.name, "cache_%*[^l]l%9d", &layer) == 1) {
-    layers_.insert(layer);
+  // llama.cpp's names are like "Qcur-7". For a quantized cache it rotates the query by a product
+  // that has no name. The cache's own name would not do, since layers may share one.
+  for (const ggml_tensor* query = &node.q; query != nullptr;
+       query = query->src[query->op == GGML_OP_MUL_MAT ? 1 : 0]) {
+    if (int layer = 0; std::sscanf(query->name, "%*[^-]-%9d", &layer) == 1) {
+      layers_.insert(layer);
+      return;
+    }
   }
 }
 

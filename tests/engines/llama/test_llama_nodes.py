@@ -160,6 +160,11 @@ def test_what_is_not_served_is_declined(backend, capsys, options, reason):
     assert f"because {reason}" in capsys.readouterr().err
 
 
+def test_a_node_without_tokens_is_passed_over_in_silence(backend, capsys):
+    assert not Node(backend, *small(tokens=0)).claimed
+    assert "ggml computes" not in capsys.readouterr().err
+
+
 def test_what_a_later_ggml_adds_is_declined(backend, capsys):
     node = Node(backend, *small())
     assert node.claimed
