@@ -1,9 +1,11 @@
 pagedkv_add_sources(
   attend_arguments.cpp
   cpu/attention/attend.cpp
+  cpu/attention/block_runs.cpp
   cpu/attention/key_blocks.cpp
-  cpu/attention/row_runs.cpp
+  cpu/attention/lookahead.cpp
   cpu/attention/schedule.cpp
+  cpu/attention/shares.cpp
   cpu/cpu_backend.cpp
   cpu/kernel_set.cpp
   cpu/ops/move.cpp

@@ -33,6 +33,11 @@ class StepRunner {
   /// `v` is null for a latent layer.
   virtual void write(size_t layer, const TensorView& k, const TensorView* v) = 0;
   virtual void attend(size_t layer, const AttendArguments& with) = 0;
+  virtual void write_and_attend(size_t layer, const TensorView& k, const TensorView* v,
+                                const AttendArguments& with) {
+    write(layer, k, v);
+    attend(layer, with);
+  }
 
   /// One row for each of `WritePlan::states_before`, and of `states_after`.
   virtual void read_state(size_t state, const MutableTensorView& out) = 0;

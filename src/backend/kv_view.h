@@ -29,6 +29,8 @@ struct PlaneView : Plane {
   int64_t unit_bytes = 0;
   // If it is not 0, `panel` is 1 and yet a row is cut into units, which lie this far apart. A unit
   // is whole elements of a float format, and a row is whole units. Only the CPU kernels take that.
+  // A cache also cuts interleaved integer values so. Each unit is then `slot_stride` bytes, and
+  // those of `panel` slots interleave within it.
   int64_t unit_stride = 0;
   // [kv_head]: further factors of `scale`, or null. Only the CPU kernels take them.
   const float* head_scales = nullptr;

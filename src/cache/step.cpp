@@ -54,9 +54,15 @@ class OpenStep {
     if (v) check_rows("v", *v, spec.kv_heads, spec.values.dim, "[tokens, kv_heads, value_dim]");
   }
 
-  void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v) const {
+  /// It also attends, if it is told what with.
+  void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v,
+             const AttendArguments* with = nullptr) const {
     step->layers_written[layer] = false;  // It stays false if the host's executor throws half-way.
-    step->runner->write(layer, k, v ? &*v : nullptr);
+    if (with != nullptr) {
+      step->runner->write_and_attend(layer, k, v ? &*v : nullptr, *with);
+    } else {
+      step->runner->write(layer, k, v ? &*v : nullptr);
+    }
     step->layers_written[layer] = true;
   }
 
@@ -161,8 +167,8 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
       check_attend({"attend", open.tokens(), spec.query_heads, spec.keys.dim, spec.values.dim,
                     open.step->cache->device},
                    q, out, options);
-  if (k) open.write(layer, *k, v);
-  step.runner->attend(layer, arguments);
+  if (!k) return step.runner->attend(layer, arguments);
+  open.write(layer, *k, v, &arguments);
 }
 
 void Step::state(int64_t index, const MutableTensorView& out) const {

@@ -25,6 +25,9 @@ void copy_units(int64_t bytes, const std::byte* from, int64_t from_stride, std::
   if (bytes == 1) return copy_units<1>(from, from_stride, to, to_stride, count);
   if (bytes == 2) return copy_units<2>(from, from_stride, to, to_stride, count);
   if (bytes == 4) return copy_units<4>(from, from_stride, to, to_stride, count);
+  if (bytes == 16) return copy_units<16>(from, from_stride, to, to_stride, count);
+  if (bytes == 32) return copy_units<32>(from, from_stride, to, to_stride, count);
+  if (bytes == 64) return copy_units<64>(from, from_stride, to, to_stride, count);
   for (int64_t i = 0; i < count; ++i) {
     std::memcpy(to + i * to_stride, from + i * from_stride, bytes);
   }
@@ -81,6 +84,17 @@ void for_each_square(const PlaneView& plane, int64_t first, int64_t count, const
   run.template operator()<Vector32, 4>();  // Any other size of unit has a panel of 1.
 }
 
+/// Calls `action(in_head, in_row)` for each part of a row that lies apart, with the bytes from the
+/// first part to it. A part has `slot_stride` bytes.
+template <class Action>
+void for_each_part(const PlaneView& plane, const Action& action) {
+  const int64_t bytes = plane.row_code_bytes();
+  for (int64_t in_head = 0, in_row = 0; in_row < bytes; in_row += plane.slot_stride) {
+    action(in_head, in_row);
+    in_head += plane.unit_stride;
+  }
+}
+
 void copy_plane(const PlaneView& plane, const std::byte* from, int64_t from_slot, std::byte* to,
                 int64_t to_slot, int64_t count) {
   if (is_integer(plane.format)) {
@@ -88,22 +102,38 @@ void copy_plane(const PlaneView& plane, const std::byte* from, int64_t from_slot
                 count * sizeof(Affine));
   }
   const int64_t whole = count & -plane.panel;
-  std::memcpy(to + plane.codes_at(to_slot), from + plane.codes_at(from_slot),
-              whole * plane.slot_stride);
-  if (whole == count) return;
   const int64_t stride = plane.panel * plane.unit_bytes;
-  copy_units((count - whole) * plane.unit_bytes, from + plane.codes_at(from_slot + whole), stride,
-             to + plane.codes_at(to_slot + whole), stride, plane.slot_stride / plane.unit_bytes);
+  for_each_part(plane, [&](int64_t part, int64_t /*in_row*/) {
+    std::memcpy(to + part + plane.codes_at(to_slot), from + part + plane.codes_at(from_slot),
+                whole * plane.slot_stride);
+    if (whole == count) return;
+    copy_units((count - whole) * plane.unit_bytes, from + part + plane.codes_at(from_slot + whole),
+               stride, to + part + plane.codes_at(to_slot + whole), stride,
+               plane.slot_stride / plane.unit_bytes);
+  });
+}
+
+/// Calls `copy(unit_bytes, in_head, head_stride, in_row, count)` for each series of a row's units.
+/// They lie side by side in a row that is in one piece.
+template <class Copy>
+void for_each_series(const PlaneView& plane, const Copy& copy) {
+  const int64_t unit = plane.unit_bytes;
+  if (!plane.interleaved())
+    return copy(unit, 0, plane.unit_stride, 0, plane.row_code_bytes() / unit);
+  const int64_t count = plane.slot_stride / unit;
+  for_each_part(plane, [&](int64_t in_head, int64_t in_row) {
+    copy(unit, in_head, plane.panel * unit, in_row, count);
+  });
 }
 
 void put_affine(const PlaneView& plane, const std::byte* row, std::byte* head, int64_t slot) {
   if (!is_integer(plane.format)) return;
-  std::memcpy(head + plane.affine_at(slot), row + plane.slot_stride, sizeof(Affine));
+  std::memcpy(head + plane.affine_at(slot), row + plane.row_code_bytes(), sizeof(Affine));
 }
 
 void get_affine(const PlaneView& plane, const std::byte* head, int64_t slot, std::byte* row) {
   if (!is_integer(plane.format)) return;
-  std::memcpy(row + plane.slot_stride, head + plane.affine_at(slot), sizeof(Affine));
+  std::memcpy(row + plane.row_code_bytes(), head + plane.affine_at(slot), sizeof(Affine));
 }
 
 }  // namespace
@@ -127,20 +157,31 @@ KvView arrange_in_pages(const LayerSpec& layer, int64_t page_size, const KernelS
     values.panel = kPair;
     values.unit_bytes = 1;
   }
+  // A tile then reads its channels of all the values in one run, and not a little of each row.
+  const bool floats = !is_integer(values.format) && keys.interleaved() && values.dim % panel == 0;
+  if (floats || values.interleaved()) {
+    values.slot_stride = code_bytes(values.format, panel);
+    values.unit_stride = page_size * values.slot_stride;
+    if (!values.interleaved()) values.unit_bytes = values.slot_stride;
+  }
   return kv;
 }
 
 void put_row(const PlaneView& plane, const std::byte* row, std::byte* head, int64_t slot) {
-  const int64_t unit = plane.unit_bytes;
-  copy_units(unit, row, unit, head + plane.codes_at(slot), plane.panel * unit,
-             plane.slot_stride / unit);
+  std::byte* codes = head + plane.codes_at(slot);
+  for_each_series(plane,
+                  [&](int64_t unit, int64_t at, int64_t stride, int64_t in_row, int64_t count) {
+                    copy_units(unit, row + in_row, unit, codes + at, stride, count);
+                  });
   put_affine(plane, row, head, slot);
 }
 
 void get_row(const PlaneView& plane, const std::byte* head, int64_t slot, std::byte* row) {
-  const int64_t unit = plane.unit_bytes;
-  copy_units(unit, head + plane.codes_at(slot), plane.panel * unit, row, unit,
-             plane.slot_stride / unit);
+  const std::byte* codes = head + plane.codes_at(slot);
+  for_each_series(plane,
+                  [&](int64_t unit, int64_t at, int64_t stride, int64_t in_row, int64_t count) {
+                    copy_units(unit, codes + at, stride, row + in_row, unit, count);
+                  });
   get_affine(plane, head, slot, row);
 }
 

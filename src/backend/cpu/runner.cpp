@@ -25,19 +25,15 @@ class Runner final : public StepRunner {
   }
 
   void write(size_t layer, const TensorView& k, const TensorView* v) override {
-    const LayerSpec& spec = context_.model.layers[layer];
-    const Angles* angles = workspace_.angles_for(&spec.rotation);
-    const auto rotate = [&](int64_t token, float* key) {
-      angles->rotate(spec.rotation, token, writes_.positions[token], key, 1, 0);
-    };
-    cpu::write(context_.layers[layer], writes_.slots[spec.group], k, v,
-               angles != nullptr ? KeyRotation(std::ref(rotate)) : nullptr, context_.kernels,
-               *context_.executor);
+    new_rows(layer, k, v).write_all(*context_.executor);
   }
 
-  void attend(size_t layer, const AttendArguments& with) override {
-    const LayerSpec& spec = context_.model.layers[layer];
-    cpu::attend(context_.layers[layer], &spec.rotation, attention_(spec.group), with, workspace_);
+  void attend(size_t layer, const AttendArguments& with) override { attend(layer, with, nullptr); }
+
+  void write_and_attend(size_t layer, const TensorView& k, const TensorView* v,
+                        const AttendArguments& with) override {
+    const NewRows rows = new_rows(layer, k, v);
+    attend(layer, with, &rows);
   }
 
   void read_state(size_t state, const MutableTensorView& out) override {
@@ -68,6 +64,24 @@ class Runner final : public StepRunner {
   }
 
  private:
+  NewRows new_rows(size_t layer, const TensorView& k, const TensorView* v) {
+    const LayerSpec& spec = context_.model.layers[layer];
+    KeyRotation rotate;
+    if (const Angles* angles = workspace_.angles_for(&spec.rotation)) {
+      rotate = [this, angles, &spec](int64_t token, float* key) {
+        angles->rotate(spec.rotation, token, writes_.positions[token], key, 1, 0);
+      };
+    }
+    return {context_.layers[layer], writes_.slots[spec.group], k, v,
+            std::move(rotate),      context_.kernels};
+  }
+
+  void attend(size_t layer, const AttendArguments& with, const NewRows* rows) {
+    const LayerSpec& spec = context_.model.layers[layer];
+    cpu::attend(context_.layers[layer], &spec.rotation, attention_(spec.group), with, workspace_,
+                rows);
+  }
+
   [[nodiscard]] MutableTensorView stored_state(const StateSpec& spec, int64_t snapshot) const {
     return {context_.memory + snapshot + spec.offset, spec.state.dtype, spec.state.shape};
   }

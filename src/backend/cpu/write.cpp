@@ -19,34 +19,41 @@ constexpr int64_t kWriteCost = 16;
 
 }  // namespace
 
-void write(const KvView& kv, std::span<const Slot> slots, const TensorView& k, const TensorView* v,
-           const KeyRotation& rotate, const KernelSet& kernels, Executor& executor) {
-  const RowKernels& rows = kernels.rows;
+void NewRows::write_all(Executor& executor) const {
   const int64_t tokens = std::ssize(slots);
   const auto write_head = [&](int64_t task) {
-    const int64_t head = task % kv.kv_heads;
     const int64_t first = task / kv.kv_heads * kWriteTokens;
-    float* row = nullptr;
-    float* encoded = nullptr;
-    const int64_t dim = std::max(kv.keys.dim, kv.values.dim);
-    borrow_scratch({{&row, dim}, {&encoded, stored_row_floats(dim)}});
+    float* scratch = nullptr;
+    borrow_scratch({{&scratch, scratch_floats()}});
     for (int64_t token = first; token < std::min(first + kWriteTokens, tokens); ++token) {
-      if (slots[token].page == kSkipped.page) continue;
-      const auto put = [&](const PlaneView& plane) {
-        auto* bytes = reinterpret_cast<std::byte*>(encoded);
-        rows.encode(plane, row, bytes);
-        put_row(plane, bytes, plane.head(slots[token].page, head), slots[token].index);
-      };
-      rows.load(k.dtype, address(k, token, head), k.strides[2], kv.keys.dim, row);
-      if (rotate) rotate(token, row);
-      put(kv.keys);
-      if (v == nullptr) continue;
-      rows.load(v->dtype, address(*v, token, head), v->strides[2], kv.values.dim, row);
-      put(kv.values);
+      write(token, task % kv.kv_heads, scratch);
     }
   };
   run_tasks(executor, ceil_div(tokens, kWriteTokens) * kv.kv_heads,
             tokens * kv.kv_heads * kv.keys.dim * kWriteCost, std::ref(write_head));
+}
+
+void NewRows::write(int64_t token, int64_t head, float* scratch) const {
+  const Slot slot = slots[token];
+  if (slot.page == kSkipped.page) return;
+  const RowKernels& rows = kernels.rows;
+  float* row = scratch;
+  auto* encoded = reinterpret_cast<std::byte*>(scratch + std::max(kv.keys.dim, kv.values.dim));
+  const auto put = [&](const PlaneView& plane) {
+    rows.encode(plane, row, encoded);
+    put_row(plane, encoded, plane.head(slot.page, head), slot.index);
+  };
+  rows.load(k.dtype, address(k, token, head), k.strides[2], kv.keys.dim, row);
+  if (rotate) rotate(token, row);
+  put(kv.keys);
+  if (v == nullptr) return;
+  rows.load(v->dtype, address(*v, token, head), v->strides[2], kv.values.dim, row);
+  put(kv.values);
+}
+
+int64_t NewRows::scratch_floats() const {
+  const int64_t dim = std::max(kv.keys.dim, kv.values.dim);
+  return dim + stored_row_floats(dim);
 }
 
 }  // namespace pagedkv::cpu

@@ -93,7 +93,8 @@ void write_packed(const Layer& layer, const TensorView& k, const std::optional<T
     slots.push_back(slot < 0 ? cpu::kSkipped
                              : Slot{slot / packed.block_size, slot % packed.block_size});
   }
-  cpu::write(packed.kv, slots, k, v ? &*v : nullptr, {}, *packed.kernels, executor_of(options));
+  cpu::NewRows{packed.kv, slots, k, v ? &*v : nullptr, {}, *packed.kernels}.write_all(
+      executor_of(options));
 }
 
 void packed_attention(const AttentionPlan& plan, const Layer& layer, const TensorView& q,

@@ -23,7 +23,8 @@ class ValueAccumulator {
         plane_(task.kv.values),
         multiply_(task.tiles.values[static_cast<size_t>(plane_.format)]),
         row_bytes_(plane_.panel * plane_.slot_stride),
-        panel_bytes_(plane_.panel * code_bytes(plane_.format, kPanel)) {}
+        panel_bytes_(plane_.scattered() ? plane_.unit_stride
+                                        : plane_.panel * code_bytes(plane_.format, kPanel)) {}
   virtual ~ValueAccumulator() = default;
 
   [[nodiscard]] int64_t sum_stride() const { return round_up(plane_.dim, kLanes); }
@@ -60,7 +61,6 @@ class ValueAccumulator {
       }
     }
     multiply_({.a = weights,
-               .a_stride = kScoreStride,
                .segments = {segments.data(), end},
                .b_stride = row_bytes_,
                .panel_stride = panel_bytes_,
@@ -124,7 +124,7 @@ class StreamedAccumulator final : public ValueAccumulator {
 class StagedAccumulator final : public ValueAccumulator {
  public:
   explicit StagedAccumulator(TaskState& task) : ValueAccumulator(task) {
-    multiply_ = task.staged();
+    multiply_ = task.staged;
     row_bytes_ = 4 * task.staging.value_stride;
     panel_bytes_ = 4 * kPanel;
   }
@@ -160,10 +160,7 @@ class IntegerAccumulator final : public ValueAccumulator {
   void add(const KeyBlock& block, float* weights, int64_t count, Columns columns,
            float* sums) override {
     std::array<RoundedRow, kChunkRows> rounded;
-    for (int64_t row = 0; row < count; ++row) {
-      rounded[row] =
-          round_weights(weights + row * kScoreStride, columns.start, columns.stop, affines_);
-    }
+    round_weights(weights, count, columns, rounded.data());
     // A code cannot be NaN, so the unused half of a pair may come along, with weight 0.
     multiply(block, weights, count, columns, sums, rounded.data(),
              [&](const Piece& piece, int64_t slot, int64_t start, int64_t stop) HWY_ATTR {
@@ -173,6 +170,21 @@ class IntegerAccumulator final : public ValueAccumulator {
   }
 
  private:
+  void round_weights(float* weights, int64_t count, Columns columns, RoundedRow* rounded) const {
+    const int64_t width = columns.stop - columns.start;
+    Prefetcher<kPassBytes> ahead(task_.lookahead, 2 * count * width / kPanel);
+    for (int64_t row = 0; row < count; ++row) {
+      rounded[row] =
+          scale_weights(weights + row * kScoreStride, columns.start, columns.stop, affines_, ahead);
+    }
+    // In a loop of its own, the rounding does not wait for each row's reductions.
+    for (int64_t row = 0; row < count; ++row) {
+      float* first = weights + row * kScoreStride;
+      round_to_words(first + columns.start, width, rounded[row].unit, first + columns.start / 2,
+                     [&] { ahead.end_round(); });
+    }
+  }
+
   ColumnAffines<kMaxColumns> affines_;
 };
 

@@ -1,10 +1,14 @@
 #include "backend/cpu/attention/attend.h"
 
+#include <algorithm>
 #include <functional>
 #include <optional>
+#include <thread>
+#include <utility>
 
 #include "backend/cpu/attention/task.h"
 #include "backend/cpu/formats/rows.h"
+#include "base/views.h"
 #include "platform/thread_pool.h"
 
 namespace pagedkv::cpu {
@@ -18,14 +22,23 @@ std::vector<float> floats_of(const KernelSet& kernels, const std::optional<Tenso
   return floats;
 }
 
+/// In decoding, the one task that reads a new row can store it, once its memory has been fetched.
+/// By then other tasks have written outputs, so those must not lie where the rows come from.
+bool tasks_can_write(const Schedule& schedule, const NewRows& rows, const AttendArguments& with) {
+  const auto survives = [&](const TensorView* input) {
+    return input == nullptr ||
+           !(may_overlap(with.out, *input) || (with.lse && may_overlap(*with.lse, *input)));
+  };
+  return schedule.decodes && survives(&rows.k) && survives(rows.v);
+}
+
 }  // namespace
 
 const Schedule& Schedules::find(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
-                                int64_t joined_rows) {
+                                JoinedRows joined) {
   const std::scoped_lock lock(mutex_);
   return schedules_
-      .try_emplace({&plan, kv_heads, heads_per_kv, joined_rows}, plan, kv_heads, heads_per_kv,
-                   joined_rows)
+      .try_emplace({&plan, kv_heads, heads_per_kv, joined}, plan, kv_heads, heads_per_kv, joined)
       .first->second;
 }
 
@@ -40,7 +53,7 @@ const Angles* Workspace::angles_for(const Rotation* rotation) {
 const Schedule& Workspace::schedule_for(const AttentionPlan& plan, const KvView& kv,
                                         int64_t query_heads) {
   return schedules_.find(plan, kv.kv_heads, query_heads / kv.kv_heads,
-                         kernels.attention.streamed_rows(kv));
+                         kernels.attention.joined_rows(kv));
 }
 
 float* Workspace::partial_results(int64_t floats) {
@@ -52,7 +65,7 @@ float* Workspace::partial_results(int64_t floats) {
 }
 
 void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& plan,
-            const AttendArguments& with, Workspace& workspace) {
+            const AttendArguments& with, Workspace& workspace, const NewRows* new_rows) {
   const KernelSet& kernels = workspace.kernels;
   const int64_t heads = kv.kv_heads;
   const int64_t query_heads = with.q.shape[1];
@@ -60,27 +73,32 @@ void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& pla
   const int64_t part_floats = schedule.part_count * query_heads * AttentionCall::part_floats(kv);
   const std::vector<float> sink_logits = floats_of(kernels, with.sink_logits);
   const std::vector<float> slopes = floats_of(kernels, with.alibi_slopes);
+  if (new_rows != nullptr && !tasks_can_write(schedule, *new_rows, with)) {
+    std::exchange(new_rows, nullptr)->write_all(workspace.executor);
+  }
   const AttentionCall call{.kernels = kernels,
                            .kv = kv,
                            .plan = plan,
+                           .merges = schedule.merges,
                            .with = with,
                            .heads_per_kv = query_heads / heads,
                            .rotation = rotation,
                            .angles = workspace.angles_for(rotation),
                            .sink_logits = with.sink_logits ? sink_logits.data() : nullptr,
                            .alibi_slopes = with.alibi_slopes ? slopes.data() : nullptr,
-                           .parts = workspace.partial_results(part_floats)};
-  const auto run = [&](int64_t i) {
-    const Share& share = schedule.shares[i];
-    kernels.attention.run(call, schedule.jobs[share.job], share.heads);
-  };
-  run_tasks(workspace.executor, std::ssize(schedule.shares),
-            schedule.cost * (kv.keys.dim + kv.values.dim), std::ref(run));
-  const auto merge = [&](int64_t i) {
-    kernels.attention.merge(call, schedule.merges[i / heads], i % heads);
-  };
-  run_tasks(workspace.executor, std::ssize(schedule.merges) * heads,
-            part_floats * static_cast<int64_t>(sizeof(float)), std::ref(merge));
+                           .parts = workspace.partial_results(part_floats),
+                           .new_rows = new_rows};
+  for (const Merge& merge : schedule.merges) {
+    // No task would finish a token that sees no key.
+    for (int64_t head = 0; merge.part_count == 0 && head < heads; ++head) {
+      kernels.attention.merge(call, merge, head);
+    }
+  }
+  static const int64_t kMachineThreads = std::max(1U, std::thread::hardware_concurrency());
+  ShareQueue queue(schedule, kMachineThreads);
+  const auto work = [&](int64_t /*thread*/) { kernels.attention.work(call, queue); };
+  run_tasks(workspace.executor, schedule.most_tasks, schedule.cost * (kv.keys.dim + kv.values.dim),
+            std::ref(work));
 }
 
 }  // namespace pagedkv::cpu

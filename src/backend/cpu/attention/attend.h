@@ -12,6 +12,7 @@
 #include "backend/cpu/attention/schedule.h"
 #include "backend/cpu/kernel_set.h"
 #include "backend/cpu/rope.h"
+#include "backend/cpu/write.h"
 #include "backend/kv_view.h"
 #include "pagedkv/executor.h"
 #include "plan/plan.h"
@@ -23,11 +24,11 @@ namespace pagedkv::cpu {
 class Schedules {
  public:
   const Schedule& find(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
-                       int64_t joined_rows);
+                       JoinedRows joined);
 
  private:
   std::mutex mutex_;
-  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t, int64_t>, Schedule> schedules_;
+  std::map<std::tuple<const AttentionPlan*, int64_t, int64_t, JoinedRows>, Schedule> schedules_;
 };
 
 /// What the layers of one batch have in common, each made when it is first needed. One call uses
@@ -41,7 +42,7 @@ class Workspace {
   Workspace(const KernelSet& kernel_set, Executor& threads, Schedules& shared)
       : kernels(kernel_set), executor(threads), schedules_(shared) {}
 
-  /// Null if there is nothing to rotate. These results last until the next call of their kind.
+  /// Null if there is nothing to rotate. A result lasts until it is asked for another rotation.
   const Angles* angles_for(const Rotation* rotation);
   const Schedule& schedule_for(const AttentionPlan& plan, const KvView& kv, int64_t query_heads);
   float* partial_results(int64_t floats);
@@ -60,7 +61,8 @@ class Workspace {
 
 /// Attends for the tokens of `plan`. `rotation` is applied to the queries, unless it is null. The
 /// rows of `kv` are aligned like their elements, and slots that no span names may hold anything.
+/// Any `new_rows` are those of the plan's tokens, and are written before they are read.
 void attend(const KvView& kv, const Rotation* rotation, const AttentionPlan& plan,
-            const AttendArguments& with, Workspace& workspace);
+            const AttendArguments& with, Workspace& workspace, const NewRows* new_rows = nullptr);
 
 }  // namespace pagedkv::cpu

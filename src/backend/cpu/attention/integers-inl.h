@@ -21,25 +21,31 @@
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 
-/// Stores `count` floats, whole panels, as int16 with `largest` becoming `limit`. `to` may be
-/// `from`. Returns what one unit is worth.
-HWY_INLINE float round_to_words(const float* from, int64_t count, float largest, float limit,
-                                float* to) {
-  const float unit = std::max(largest, 1e-33F) / limit;  // Its inverse must be finite.
+/// What one unit is worth if `largest` is to become `limit`. Its inverse is finite.
+HWY_INLINE float unit_for(float largest, float limit) { return std::max(largest, 1e-33F) / limit; }
+
+/// Stores `count` floats, whole panels, as int16 counts of `unit`. `to` may be `from`.
+HWY_INLINE void round_to_words(const float* from, int64_t count, float unit, float* to,
+                               const auto& end_panel) {
   const VF inverse = hn::Set(DF(), 1 / unit);
-  for (int64_t i = 0; i < count; i += kPanel) {
-    const auto low = hn::NearestInt(hn::Mul(hn::LoadU(DF(), from + i), inverse));
-    const auto high = hn::NearestInt(hn::Mul(hn::LoadU(DF(), from + i + kLanes), inverse));
-    hn::StoreU(hn::BitCast(DF(), hn::OrderedDemote2To(DWords(), low, high)), DF(), to + i / 2);
+  const VF magic = hn::Set(DF(), 12582912.0F);  // Adding 1.5 * 2^23 rounds to an integer.
+  const auto round = [&](const float* floats) HWY_ATTR {
+    const VF shifted = hn::MulAdd(hn::LoadU(DF(), floats), inverse, magic);
+    return hn::Sub(hn::BitCast(DI(), shifted), hn::BitCast(DI(), magic));
+  };
+  for (int64_t i = 0; i < count; i += kPanel, to += kLanes) {
+    const auto words = hn::OrderedDemote2To(DWords(), round(from + i), round(from + i + kLanes));
+    hn::StoreU(hn::BitCast(DF(), words), DF(), to);
+    end_panel();
   }
-  return unit;
 }
 
 /// The `Affine` of each column of a block.
 template <int64_t kColumns>
 struct ColumnAffines {
   void load(const PlaneView& plane, const KeyBlock& block) {
-    if (block.keys != kColumns) {  // Padding has weight 0, which must not meet a NaN.
+    if (block.keys != block.columns ||
+        block.columns % kPanel != 0) {  // Padding has weight 0, which must not meet a NaN.
       scales.fill(0);
       zeros.fill(0);
     }
@@ -78,37 +84,47 @@ HWY_INLINE RoundedRow round_query(float* row, int64_t dim, Format format) {
   }
   // A dot product with codes of up to 128 must fit in 31 bits.
   const auto limit = static_cast<float>(std::min<int64_t>(32767, (1 << 24) / dim - 1));
-  return {round_to_words(row, padded, hn::ReduceMax(DF(), largest), limit, row),
-          hn::ReduceSum(DF(), sum)};
+  const float unit = unit_for(hn::ReduceMax(DF(), largest), limit);
+  round_to_words(row, padded, unit, row, [] {});
+  return {unit, hn::ReduceSum(DF(), sum)};
 }
+
+/// A pass over a panel of scores takes about as long as a tile takes for this many bytes.
+inline constexpr int64_t kPassBytes = kCacheLine;
 
 /// Turns dot products with codes into scores.
 HWY_INLINE void apply_key_affines(float* scores, int64_t start, int64_t stop, RoundedRow query,
-                                  const auto& keys) {
+                                  const auto& keys, Prefetcher<kPassBytes>& ahead) {
   const DF d;
-  for (int64_t i = start; i < stop; i += kLanes) {
-    const VF scale = hn::Mul(hn::LoadU(d, &keys.scales[i]), hn::Set(d, query.unit));
-    const VF offset = hn::Mul(hn::LoadU(d, &keys.zeros[i]), hn::Set(d, query.bias));
-    hn::StoreU(hn::MulAdd(hn::LoadU(d, scores + i), scale, offset), d, scores + i);
+  for (int64_t panel = start; panel < stop; panel += kPanel) {
+    for (const int64_t i : {panel, panel + kLanes}) {
+      const VF scale = hn::Mul(hn::LoadU(d, &keys.scales[i]), hn::Set(d, query.unit));
+      const VF offset = hn::Mul(hn::LoadU(d, &keys.zeros[i]), hn::Set(d, query.bias));
+      hn::StoreU(hn::MulAdd(hn::LoadU(d, scores + i), scale, offset), d, scores + i);
+    }
+    ahead.end_round();
   }
 }
 
-/// Folds each value's scale into its weight, and rounds those in place, to half their columns.
-HWY_INLINE RoundedRow round_weights(float* weights, int64_t start, int64_t stop,
-                                    const auto& values) {
+/// Folds each value's scale into its weight, and finds the unit to round those to.
+HWY_INLINE RoundedRow scale_weights(float* weights, int64_t start, int64_t stop, const auto& values,
+                                    Prefetcher<kPassBytes>& ahead) {
   const DF d;
-  VF largest = hn::Zero(d);
-  VF bias = hn::Zero(d);
-  for (int64_t i = start; i < stop; i += kLanes) {
-    const VF weight = hn::LoadU(d, weights + i);
-    const VF scaled = hn::Mul(weight, hn::LoadU(d, &values.scales[i]));
-    bias = hn::MulAdd(weight, hn::LoadU(d, &values.zeros[i]), bias);
-    largest = hn::Max(largest, scaled);
-    hn::StoreU(scaled, d, weights + i);
+  VF largest[] = {hn::Zero(d), hn::Zero(d)};
+  VF bias[] = {hn::Zero(d), hn::Zero(d)};
+  for (int64_t panel = start; panel < stop; panel += kPanel) {
+    for (int half = 0; half < 2; ++half) {
+      const int64_t i = panel + half * kLanes;
+      const VF weight = hn::LoadU(d, weights + i);
+      const VF scaled = hn::Mul(weight, hn::LoadU(d, &values.scales[i]));
+      bias[half] = hn::MulAdd(weight, hn::LoadU(d, &values.zeros[i]), bias[half]);
+      largest[half] = hn::Max(largest[half], scaled);
+      hn::StoreU(scaled, d, weights + i);
+    }
+    ahead.end_round();
   }
-  return {round_to_words(weights + start, stop - start, hn::ReduceMax(d, largest), 32767,
-                         weights + start / 2),
-          hn::ReduceSum(d, bias)};
+  return {unit_for(hn::ReduceMax(d, hn::Max(largest[0], largest[1])), 32767),
+          hn::ReduceSum(d, hn::Add(bias[0], bias[1]))};
 }
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE

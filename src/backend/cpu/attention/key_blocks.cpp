@@ -25,8 +25,7 @@ void KeyWalker::next(KeyBlock& block) {
   block.masked = false;
   const bool alone = tokens_.size() == 1;
   const int64_t lane_mask = shape_.panel - 1;
-  while (!spans_.empty() && block.piece_count < KeyBlock::kMaxPieces &&
-         block.columns < shape_.max_columns) {
+  while (!spans_.empty() && block.piece_count < KeyBlock::kMaxPieces) {
     const Span& span = spans_.front();
     int64_t start = std::max(done_, bounds_.start(span));
     int64_t stop = bounds_.stop(span);
@@ -39,7 +38,9 @@ void KeyWalker::next(KeyBlock& block) {
     if (shape_.by_rank && block.piece_count > 0 && !span.ranks_like(*block.storage[0].span)) return;
     const int64_t slot = span.first + start;
     const int64_t column = block.columns + (slot & lane_mask);
-    const int64_t count = std::min(stop - start, shape_.max_columns - column);
+    const bool ends = spans_.size() == 1 && column + stop - start <= shape_.max_columns;
+    if (!ends && block.columns >= shape_.columns) return;
+    const int64_t count = ends ? stop - start : std::min(stop - start, shape_.columns - column);
     block.storage[block.piece_count++] = {&span, slot, count, column};
     block.columns = (column + count + lane_mask) & ~lane_mask;
     block.keys += count;

@@ -42,12 +42,16 @@ struct KeyBlock {
   }
 };
 
+/// Rows of scores are this far apart: a power of two would put them all in a few sets of L1.
+inline constexpr int64_t kScoreStride = KeyBlock::kMaxColumns + 16;
+
 /// Yields only keys that some query sees; for a single token, exactly those that it sees.
 class KeyWalker {
  public:
   struct Shape {
-    int64_t panel;  // A key's column and slot are equal modulo this power of two.
-    int64_t max_columns;
+    int64_t panel;        // A key's column and slot are equal modulo this power of two.
+    int64_t columns;      // Of a full block.
+    int64_t max_columns;  // The last block may grow to this, to spare a short one after it.
     bool by_rank;  // A block then holds only keys that need the same rotation of the queries.
   };
 

@@ -1,124 +1,150 @@
-// The addresses of the block of keys that comes next, for the tiles to prefetch as they go.
+// The addresses of the keys and values that come next, for the kernels to prefetch as they go.
 // Hardware cannot do it, since it does not know which page follows.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <utility>
+#include <span>
 
 #include "backend/cpu/attention/key_blocks.h"
 #include "base/cache_line.h"
 
 namespace pagedkv::cpu {
 
+/// Stretches of whole cache lines, in the order in which they are wanted. Addresses are integers,
+/// since a prefetch may lie outside any object.
+class Runs {
+ public:
+  struct Run {
+    uintptr_t start;
+    uintptr_t stop;
+  };
+
+  /// What does not fit is left to the hardware.
+  void add(uintptr_t start, int64_t bytes);
+
+  [[nodiscard]] std::span<const Run> all() const { return {runs_.data(), count_}; }
+
+ private:
+  std::array<Run, 2 * (KeyBlock::kMaxColumns + KeyBlock::kMaxPieces)> runs_;
+  size_t count_ = 0;
+};
+
+/// Cuts runs into a few streams of equal length, and takes a line from each in turn. The hardware
+/// reads ahead in every stream that it sees, so several keep more bytes in flight than one.
 class Lookahead {
  public:
-  /// How close a prefetch brings its line. A block that is larger than L1 would only sweep it.
-  static constexpr int kToFirstLevel = 3;
-  static constexpr int kToSecondLevel = 2;
+  /// Two are slower for a single query head, and eight for a group.
+  static constexpr int kStreams = 4;
+  /// The bytes arrive just in time if `pace` of them are asked for with each `kFullPace` bytes that
+  /// the micro-kernels load.
+  static constexpr int64_t kFullPace = kCacheLine;
 
-  /// Walks the two halves of a range in turn: a core keeps an eighth more bytes in flight with two
-  /// streams than with one. Addresses are integers, since a loop runs a little past its range.
+  /// The streams form a ring, so that a loop needs only one register for them all. Each is also
+  /// followed in memory by the three others, so that the loop seldom waits for a link.
+  struct Stream {
+    const std::byte* start;
+    const Stream* next;
+  };
+
   struct Cursor {
-    uintptr_t next;
-    uintptr_t other;
+    const Stream* stream;
+    int64_t offset;
 
-    template <int kLocality = kToFirstLevel>
-    void prefetch(int64_t stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, kLocality);
-      next = std::exchange(other, next + stride);
+    /// To the second level, since a block may be larger than the first.
+    template <int kLines = 1>
+    [[gnu::always_inline]] void prefetch(int64_t step) {
+      constexpr int kNow = std::min(kLines, kStreams);
+      for (int i = 0; i < kNow; ++i, offset += step)
+        __builtin_prefetch(stream[i].start + offset, 0, 2);
+      stream = stream[kNow - 1].next;
+      if constexpr (kLines > kNow) prefetch<kLines - kNow>(step);
     }
   };
 
-  /// The block arrives just in time if `pace` bytes of it are asked for with each `kFullPace` bytes
-  /// that the tiles load.
-  static constexpr int64_t kFullPace = 64;
+  Lookahead();
+  Lookahead(const Lookahead&) = delete;
+  Lookahead& operator=(const Lookahead&) = delete;
 
-  /// Each key and each value may be a range, and so may the `Affine`s of each of their pieces.
-  static constexpr size_t kMaxRanges = 2 * (KeyBlock::kMaxColumns + KeyBlock::kMaxPieces);
+  /// Forgets all runs. `pace` is at most `kFullPace`.
+  void reset(int64_t pace);
+  /// These are fetched after all that were added before.
+  void add(const Runs& runs);
+  /// Starts over with the same runs, `shift` bytes from where they were added.
+  void repeat(int64_t shift);
 
-  void reset(int64_t pace) {
-    count_ = next_ = 0;
-    pace_ = pace;
-    left_ = 0;
+  /// The `Cursor::step` of a loop that prefetches once for each `bytes` that it loads.
+  [[nodiscard]] int64_t step(int64_t bytes) const {
+    constexpr int64_t kDivisor = kFullPace * kStreams;
+    return static_cast<int64_t>(static_cast<uint64_t>(pace_ * bytes + kDivisor - 1) / kDivisor);
   }
 
-  void add(const std::byte* start, const std::byte* stop) {
-    const Addresses range{reinterpret_cast<uintptr_t>(start), reinterpret_cast<uintptr_t>(stop), 0};
-    if (count_ > 0 && ranges_[count_ - 1].stop == range.start) {
-      ranges_[count_ - 1].stop = range.stop;
-    } else {
-      ranges_[count_++] = range;
-    }
-  }
-
-  /// Two streams of `bytes` each that lie apart. A block has either ranges or pairs.
-  void add_pair(uintptr_t first, uintptr_t second, int64_t bytes) {
-    ranges_[count_++] = {first, first + 2 * bytes, second - first - bytes};
-  }
-
-  /// Bytes between prefetches, for a loop that issues one with each `bytes` that it loads.
-  [[nodiscard]] int64_t stride(int64_t bytes) const {
-    return static_cast<int64_t>(static_cast<uint64_t>(pace_ * bytes + kFullPace - 1) / kFullPace);
-  }
-
-  /// The cursor for a loop that is about to prefetch `bytes`. Once no range is left, it points at
-  /// this object, which is cached already, so that the loop needs no test.
+  /// The cursor for a loop whose steps add up to `bytes`, which copies it and stores it back. The
+  /// loop needs no test: when nothing is left, the cursor stays near memory that is cached.
   Cursor& take(int64_t bytes) {
-    if (left_ <= 0) {
-      const auto idle = reinterpret_cast<uintptr_t>(ranges_.data());
-      const Addresses range = next_ < count_ ? ranges_[next_++] : Addresses{idle, idle, 0};
-      left_ = static_cast<int64_t>(range.stop - range.start);
-      cursor_ = {range.start, range.start + left_ / 2 + range.shift};
+    if (left_ < bytes && !reach_room(bytes)) [[unlikely]] {
+      return idle_ = {idle_streams_.data(), 0};
     }
     left_ -= bytes;
     return cursor_;
   }
 
-  /// The same, for loops that are long beside the ranges. One that would run past its range has its
-  /// bytes asked for at once, and gets a cursor that does nothing.
-  Cursor& take_exactly(int64_t bytes) {
-    if (left_ < bytes) [[unlikely]] {
-      if (Cursor* idle = cross_ranges(bytes)) return *idle;
-    }
-    left_ -= bytes;
-    return cursor_;
-  }
-
-  /// Asks for `bytes` at once, from as many ranges as that takes.
-  void fetch(int64_t bytes) {
-    for (; bytes > 0 && (left_ > 0 || next_ < count_); bytes -= kCacheLine) {
-      take(kCacheLine).prefetch(kCacheLine);
-    }
-  }
-
-  /// Asks for everything, for a block that has none before it.
+  /// Asks at once for what a loop that loads `bytes` would ask for.
+  void keep_pace(int64_t bytes) { fetch(pace_ * bytes / kFullPace); }
+  /// Asks for `bytes` at once.
+  void fetch(int64_t bytes);
   void fetch_all() { fetch(INT64_MAX); }
 
  private:
-  struct Addresses {
-    uintptr_t start;
-    uintptr_t stop;
-    uintptr_t shift;  // Moves the second half.
+  /// Within a band, no stream passes from one run to the next.
+  struct Band {
+    int64_t bytes;  // Of each stream.
+    std::array<uintptr_t, kStreams> starts;
   };
 
-  /// Returns null if the next range has room for `bytes`, and otherwise the idle cursor.
-  Cursor* cross_ranges(int64_t bytes) {
-    take(0);
-    if (left_ >= bytes) return nullptr;
-    fetch(bytes);
-    idle_.next = idle_.other = reinterpret_cast<uintptr_t>(ranges_.data());
-    return &idle_;
+  bool enter_next_band();
+  bool reach_room(int64_t bytes);
+
+  std::array<Band, 2 * KeyBlock::kMaxColumns> bands_;
+  size_t band_count_ = 0;
+  size_t next_band_ = 0;
+  int64_t shift_ = 0;
+  int64_t pace_ = 0;
+
+  std::array<Stream, 2 * kStreams - 1> streams_;
+  Cursor cursor_{};
+  std::array<Stream, kStreams> idle_streams_;
+  Cursor idle_{};
+  int64_t left_ = 0;  // Bytes of each stream, in the current band.
+};
+
+/// Prefetches in step with a loop that loads `kBytes` in each of its rounds, or takes as long.
+template <int64_t kBytes>
+class Prefetcher {
+ public:
+  [[gnu::always_inline]] Prefetcher(Lookahead& lookahead, int64_t rounds)
+      : step_(lookahead.step(kBytes / kLines)),
+        shared_(lookahead.take(rounds * kLines * step_)),
+        cursor_(shared_) {}
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+  [[gnu::always_inline]] ~Prefetcher() { shared_ = cursor_; }
+
+  /// A prefetch can stall on memory, so it goes after the round's loads, which it would hold up.
+  /// The empty statement keeps GCC from moving it before them.
+  [[gnu::always_inline]] void end_round() {
+    asm volatile("");
+    cursor_.prefetch<kLines>(step_);
   }
 
-  Cursor cursor_{};
-  Cursor idle_{};
-  int64_t left_ = 0;
-  std::array<Addresses, kMaxRanges> ranges_;
-  int64_t count_ = 0;
-  int64_t next_ = 0;
-  int64_t pace_ = 0;
+ private:
+  static constexpr int kLines = (kBytes + kCacheLine - 1) / kCacheLine;
+
+  int64_t step_;
+  Lookahead::Cursor& shared_;
+  Lookahead::Cursor cursor_;
 };
 
 }  // namespace pagedkv::cpu

@@ -18,41 +18,20 @@ HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Prefetches in step with a loop that loads `kBytes` in each of its rounds.
-template <int64_t kBytes>
-class Prefetcher {
- public:
-  HWY_INLINE Prefetcher(Lookahead& lookahead, int64_t rounds)
-      : stride_(lookahead.stride(kBytes / kLines)),
-        shared_(lookahead.take_exactly(rounds * kLines * stride_)),
-        cursor_(shared_) {}
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
-  HWY_INLINE ~Prefetcher() { shared_ = cursor_; }
-
-  /// Call it after the round's loads. The empty statement keeps GCC from moving it before them.
-  HWY_INLINE void end_round() {
-    asm volatile("");
-    for (int i = 0; i < kLines; ++i) cursor_.prefetch<Lookahead::kToSecondLevel>(stride_);
-  }
-
- private:
-  static constexpr int kLines = ceil_div(kBytes, kCacheLine);
-
-  int64_t stride_;
-  Lookahead::Cursor& shared_;
-  Lookahead::Cursor cursor_;
-};
-
 /// Loads the vectors of a row in one format.
 template <Format kFormat>
 struct Reader {
-  using Tile = typename Codec<kFormat>::template ValueTile<false>;
   using Element = typename Codec<kFormat>::Staged;
+  using Tile =
+      std::conditional_t<is_float8(kFormat), typename Codec<kFormat>::template ValueTile<false>,
+                         FloatTile<Element>>;
   static constexpr int64_t kBytes = sizeof(typename Element::Bits);
   // The rest of a row, from any multiple of this many channels on, reads like a row.
   static constexpr int64_t kGroup = 1;
   static constexpr int64_t kGroupBytes = kBytes;
+  // What a conversion needs for its constants.
+  static constexpr int kSpareRegisters =
+      kFormat == Format::kFloat32 || kFormat == Format::kFloat16 ? 0 : 1;
 
   static HWY_INLINE VF one(const std::byte* row, int64_t channel) {
     return Element::load(reinterpret_cast<const typename Element::Bits*>(row) + channel);
@@ -69,6 +48,7 @@ struct Q8Reader {
   static constexpr int64_t kBytes = 1;
   static constexpr int64_t kGroup = Q8Group::kChannels;
   static constexpr int64_t kGroupBytes = Q8Group::kBytes;
+  static constexpr int kSpareRegisters = 0;
 
   static HWY_INLINE VF one(const std::byte* row, int64_t channel) {
     return load_q8_0(row, channel);
@@ -95,9 +75,6 @@ struct LastVector {
     return hn::IfThenZeroElse(counted, R::one(row, channel));
   }
 };
-
-/// Left to itself, GCC reorders a round's products, and then runs out of registers.
-HWY_INLINE void add_product(VF a, VF b, VF& sum) { sum = in_register(hn::MulAdd(a, b, sum)); }
 
 /// Halves the partial sums of `a` and of `b`, and interleaves them in units of `Unit`.
 template <class Unit>
@@ -126,10 +103,11 @@ struct Tiles {
 };
 
 /// The dot products of `kRows` queries with `kKeys` keys, each pair of keys folded into one vector.
-template <class R, int kRows, int kKeys>
+/// A round takes `kRound` vectors of each key.
+template <class R, int kRows, int kKeys, int kRound>
 HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
-                         const std::byte* const* rows, int64_t head_offset, VF (*pairs)[kRows]) {
-  constexpr int kRound = kKeys == 2 ? 4 : 2;  // Vectors of each key.
+                         const std::byte* const* rows, int64_t head_offset, VF (*pairs)[kRows],
+                         auto& ahead) {
   const int64_t dim = product.dim;
   const std::byte* keys[kKeys];
   VF sums[kKeys][kRows];
@@ -147,12 +125,12 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
       VF held[kRows];
       for (int r = 0; r < kRows; ++r) held[r] = load_query(r);
       for (int k = 0; k < kKeys; ++k) {
-        const VF key = load_key(keys[k]);
+        const VF key = load_key(k);
         for (int r = 0; r < kRows; ++r) add_product(held[r], key, sums[k][r]);
       }
     } else {
       VF held[kKeys];
-      for (int k = 0; k < kKeys; ++k) held[k] = load_key(keys[k]);
+      for (int k = 0; k < kKeys; ++k) held[k] = load_key(k);
       for (int r = 0; r < kRows; ++r) {
         const VF query = load_query(r);
         for (int k = 0; k < kKeys; ++k) add_product(query, held[k], sums[k][r]);
@@ -160,26 +138,21 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
     }
   };
   constexpr int64_t kRoundChannels = kRound * kLanes;
-  const int64_t rounds = static_cast<int64_t>(static_cast<uint64_t>(dim) / kRoundChannels);
   int64_t done = 0;
-  {
-    Prefetcher<kKeys * kRoundChannels * R::kBytes> ahead(*product.lookahead, rounds);
-    for (; done < rounds * kRoundChannels; done += kRoundChannels) {
+  for (; done + kRoundChannels <= dim; done += kRoundChannels) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kRound; ++v) {
-        add(done + v * kLanes,
-            [&](const std::byte* key) HWY_ATTR { return R::template among<kRound>(key, done, v); });
-      }
-      ahead.end_round();
+    for (int v = 0; v < kRound; ++v) {
+      add(done + v * kLanes,
+          [&](int k) HWY_ATTR { return R::template among<kRound>(keys[k], done, v); });
     }
+    ahead.end_round();
   }
   if (done < dim) [[unlikely]] {
-    Prefetcher<kKeys * kLanes * R::kBytes> ahead(*product.lookahead, ceil_div(dim - done, kLanes));
     for (; done < dim; done += kLanes) {
       const LastVector last(done, dim);
-      add(last.channel, [&](const std::byte* key) HWY_ATTR { return last.load<R>(key); });
-      ahead.end_round();
+      add(last.channel, [&](int k) HWY_ATTR { return last.load<R>(keys[k]); });
     }
+    ahead.end_round();
   }
   for (int k = 0; k < kKeys; k += 2) {
     for (int r = 0; r < kRows; ++r) pairs[k / 2][r] = fold<float>(sums[k][r], sums[k + 1][r]);
@@ -192,16 +165,19 @@ struct Scores {
     const RowProduct product = given;  // A copy that stores cannot change stays in registers.
     const int64_t head_offset = tiles.head_offset;
     constexpr int kKeys = kRows * (kKeysPerTile + 1) < kRegisters ? kKeysPerTile : 2;
+    constexpr int kRound = kKeys == 2 ? 4 : 2;
+    const int64_t rounds = kKeysPerTile / kKeys * ceil_div(product.dim, kRound * kLanes);
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
       const int64_t row = tiles.first_row + tile * kRows;
       const float* queries = product.channels + row * product.channel_stride;
       float* scores = product.scores + row * kScoreStride;
       for (int64_t first = 0; first < product.count; first += kKeysPerTile) {
+        Prefetcher<kKeys * kRound * kLanes * R::kBytes> ahead(*product.lookahead, rounds);
         VF pairs[2][kRows];
 #pragma GCC unroll 2
         for (int k = 0; k < kKeysPerTile; k += kKeys) {
-          dot_tile<R, kRows, kKeys>(product, queries, product.rows + first + k, head_offset,
-                                    pairs + k / 2);
+          dot_tile<R, kRows, kKeys, kRound>(product, queries, product.rows + first + k, head_offset,
+                                            pairs + k / 2, ahead);
         }
         for (int r = 0; r < kRows; ++r) {
           store_block_sum(DF(), fold<uint64_t>(pairs[0][r], pairs[1][r]),
@@ -252,7 +228,7 @@ struct Sums {
     const RowProduct product = given;
     const int64_t head_offset = tiles.head_offset;
     const int64_t dim = product.dim;
-    constexpr int kWidest = std::min(4, (kRegisters - 1) / (kRows + 1));
+    constexpr int kWidest = std::min(4, (kRegisters - 1 - R::kSpareRegisters) / (kRows + 1));
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
       const int64_t row = tiles.first_row + tile * kRows;
       int64_t done = 0;

@@ -15,8 +15,6 @@ namespace pagedkv::cpu {
 
 /// Keys are scored this many at once.
 inline constexpr int64_t kKeysPerTile = 4;
-/// Rows of scores are this far apart: a power of two would put them all in a few sets of L1.
-inline constexpr int64_t kScoreStride = KeyBlock::kMaxColumns + 16;
 
 /// The keys or the values of one block, and the rows of floats that they meet.
 struct RowProduct {

@@ -24,6 +24,8 @@ constexpr int64_t kJoinedStartKeys = 512;
 constexpr int64_t kMinJoinedKeys = 128;
 // With more heads, the keys and values of a block would not stay in L2.
 constexpr int64_t kMaxJoinedHeads = 32;
+// Heads that are taken in turn gain nothing past this many.
+constexpr int64_t kMaxHeadsInTurn = 8;
 
 int64_t keys_in(const QueryBounds& bounds, const Span& span) {
   return std::max<int64_t>(0, bounds.stop(span) - bounds.start(span));
@@ -36,6 +38,7 @@ struct WholeJob {
   QueryBounds bounds;
   int64_t keys = 0;
   int64_t cost_per_key = 0;
+  bool alone = false;  // Its pass has one token.
 };
 
 std::vector<WholeJob> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) {
@@ -49,7 +52,8 @@ std::vector<WholeJob> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) 
       WholeJob whole{.tokens = tokens,
                      .spans = std::span(plan.spans).subspan(pass.first_span, pass.span_count),
                      .bounds = QueryBounds(plan, tokens),
-                     .cost_per_key = std::max(kRowsPerRead, std::ssize(tokens) * heads_per_kv)};
+                     .cost_per_key = std::max(kRowsPerRead, std::ssize(tokens) * heads_per_kv),
+                     .alone = pass.token_count == 1};
       for (const Span& span : whole.spans) whole.keys += keys_in(whole.bounds, span);
       if (whole.keys > 0) wholes.push_back(whole);
     }
@@ -57,7 +61,8 @@ std::vector<WholeJob> cut_rows(const AttentionPlan& plan, int64_t heads_per_kv) 
   return wholes;
 }
 
-void cut_keys(const WholeJob& whole, int64_t heads, int64_t pieces, std::vector<Job>& jobs) {
+void cut_keys(const WholeJob& whole, int64_t least_heads, int64_t most_heads, int64_t pieces,
+              std::vector<Job>& jobs) {
   auto span = whole.spans.begin();
   for (int64_t left = whole.keys; left > 0; --pieces) {
     while (keys_in(whole.bounds, *span) == 0) ++span;
@@ -65,7 +70,13 @@ void cut_keys(const WholeJob& whole, int64_t heads, int64_t pieces, std::vector<
     const int64_t wanted = ceil_div(left, pieces);
     int64_t keys = 0;
     while (keys < wanted) keys += keys_in(whole.bounds, *span++);
-    jobs.push_back({whole.tokens, {first, span}, {}, heads, heads * keys * whole.cost_per_key});
+    jobs.push_back({whole.tokens,
+                    {first, span},
+                    {},
+                    least_heads,
+                    most_heads,
+                    keys,
+                    keys * whole.cost_per_key});
     left -= keys;
   }
 }
@@ -84,46 +95,60 @@ int64_t joined_tasks(int64_t cost) {
   return tasks;
 }
 
+/// The tokens of a sequence share their passes, so one that is alone in a pass has no fellows.
+bool ends_with_own_key(const AttentionPlan& plan, const WholeJob& whole) {
+  const Span& last = whole.spans.back();
+  return whole.alone && !last.in_tree() &&
+         last.position + last.count == plan.queries[whole.tokens[0]].position + 1;
+}
+
 }  // namespace
 
-Schedule::Schedule(const AttentionPlan& plan, int64_t kv_heads, int64_t heads_per_kv,
-                   int64_t joined_rows) {
+Schedule::Schedule(const AttentionPlan& plan, int64_t kv_head_count, int64_t heads_per_kv,
+                   JoinedRows joined)
+    : kv_heads(kv_head_count) {
   const std::vector<WholeJob> wholes = cut_rows(plan, heads_per_kv);
   for (const WholeJob& whole : wholes) cost += whole.keys * whole.cost_per_key * kv_heads;
   const int64_t task_cost = ceil_div(cost, kWantedTasks);
   const int64_t joined_cost = ceil_div(cost, joined_tasks(cost));
   for (const WholeJob& whole : wholes) {
     const int64_t rows = std::ssize(whole.tokens) * heads_per_kv;
-    const int64_t heads = rows <= joined_rows ? joined_heads(kv_heads, rows) : 1;
+    const int64_t heads = rows <= joined.together ? joined_heads(kv_heads, rows) : 1;
     const int64_t wanted = heads > 1 ? joined_cost : task_cost;
     const int64_t pieces = (heads * whole.keys * whole.cost_per_key + wanted / 2) / wanted;
     const int64_t most = whole.keys / (heads > 1 ? kMinJoinedKeys : kMinKeys);
-    cut_keys(whole, heads, std::max<int64_t>(1, std::min(pieces, most)), jobs);
+    const bool in_turn = rows > joined.together && rows <= joined.in_turn;
+    cut_keys(whole, heads, in_turn ? kMaxHeadsInTurn : heads,
+             std::max<int64_t>(1, std::min(pieces, most)), jobs);
+    jobs.back().ends_with_own_key = ends_with_own_key(plan, whole);
   }
 
-  std::vector<int64_t> next_part(plan.queries.size(), 0);
+  std::vector<int64_t> counts(plan.queries.size(), 0);
   for (const Job& job : jobs) {
-    for (const int32_t token : job.tokens) ++next_part[token];
+    for (const int32_t token : job.tokens) ++counts[token];
   }
-  for (int64_t token = 0; token < std::ssize(next_part); ++token) {
-    const int64_t count = next_part[token];
-    next_part[token] = count == 1 ? Job::kWhole : part_count;
-    if (count == 1) continue;
-    merges.push_back({token, part_count, count});
-    part_count += count;
+  std::vector<Part> next_part(counts.size());
+  for (int64_t token = 0; token < std::ssize(counts); ++token) {
+    if (counts[token] == 1) continue;
+    next_part[token] = {std::ssize(merges), part_count};
+    merges.push_back({token, part_count, counts[token]});
+    part_count += counts[token];
   }
   for (Job& job : jobs) {
     job.parts.reserve(job.tokens.size());
     for (const int32_t token : job.tokens) {
-      job.parts.push_back(next_part[token] == Job::kWhole ? Job::kWhole : next_part[token]++);
+      job.parts.push_back(next_part[token]);
+      ++next_part[token].index;
     }
   }
-  std::ranges::stable_sort(jobs, std::greater(), &Job::cost);
-  for (size_t job = 0; job < jobs.size(); ++job) {
-    for (int64_t first = 0; first < kv_heads; first += jobs[job].heads) {
-      shares.push_back({job, {first, std::min(jobs[job].heads, kv_heads - first)}});
-    }
+  std::ranges::stable_sort(jobs, std::greater(),
+                           [](const Job& job) { return job.least_heads * job.head_cost; });
+  int64_t left = cost;
+  for (Job& job : jobs) {
+    job.later_cost = left -= job.head_cost * kv_heads;
+    most_tasks += ceil_div(kv_heads, job.least_heads);
   }
+  decodes = std::ranges::count_if(jobs, &Job::ends_with_own_key) == std::ssize(plan.queries);
 }
 
 }  // namespace pagedkv::cpu

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <variant>
 
 #include "backend/cpu/attention/staging-inl.h"
@@ -52,8 +53,23 @@ class PanelScorer : public Scorer {
       : Scorer(task),
         depth_(plane_.dim / channels_per_step),
         step_bytes_(kPanel * (task.staging.keys ? 4 : plane_.slot_stride / depth_)),
-        multiply_(task.staging.keys ? task.staged()
+        multiply_(task.staging.keys ? task.staged
                                     : task.tiles.keys[static_cast<size_t>(plane_.format)]) {}
+
+  [[nodiscard]] int64_t extra_floats() const override {
+    return ceil_div(depth_, kChunkDepth) * task_.rows * kScoreStride;
+  }
+
+  /// Tiles take queries at a fixed stride, so long ones are cut up: [chunk][row][step].
+  void prepare_queries() override {
+    float* to = extra;
+    for (int64_t done = 0; done < depth_; done += kChunkDepth) {
+      for (int64_t row = 0; row < task_.rows; ++row, to += kScoreStride) {
+        std::memcpy(to, queries + row * query_stride() + done,
+                    std::min(kChunkDepth, depth_ - done) * sizeof(float));
+      }
+    }
+  }
 
   void start(const KeyBlock& block) override {
     for (const Piece& piece : block.pieces()) {
@@ -69,10 +85,15 @@ class PanelScorer : public Scorer {
   }
 
   void score(int64_t first, int64_t count, Columns columns, float* scores) override {
-    const Segment segment{first_panel_, 0, depth_};
-    multiply_({.a = queries + first * query_stride(),
-               .a_stride = query_stride(),
-               .segments = {&segment, 1},
+    std::array<Segment, ceil_div(kMaxLayerSize, kChunkDepth)> segments;
+    size_t chunks = 0;
+    for (int64_t done = 0; done < depth_; done += kChunkDepth, ++chunks) {
+      segments[chunks] = {first_panel_ + done * step_bytes_,
+                          done / kChunkDepth * task_.rows * kScoreStride,
+                          std::min(kChunkDepth, depth_ - done)};
+    }
+    multiply_({.a = extra + first * kScoreStride,
+               .segments = {segments.data(), chunks},
                .b_stride = step_bytes_,
                .panel_offsets = &panel_offsets_[columns.start / kPanel],
                .vectors = (columns.stop - columns.start) / kLanes,
@@ -83,6 +104,8 @@ class PanelScorer : public Scorer {
   }
 
  private:
+  static constexpr int64_t kChunkDepth = kMaxColumns;
+
   const std::byte* stage(const std::byte* panel, float* to) const {
     with_format(plane_.format, [&](auto format) HWY_ATTR {
       if constexpr (!is_integer(format())) {  // Integer panels are never staged.
@@ -104,12 +127,15 @@ class IntegerScorer final : public PanelScorer {
  public:
   explicit IntegerScorer(TaskState& task) : PanelScorer(task, 2) {}
 
-  [[nodiscard]] int64_t extra_floats() const override { return 2 * task_.rows; }
+  [[nodiscard]] int64_t extra_floats() const override {
+    return PanelScorer::extra_floats() + 2 * task_.rows;
+  }
 
   void prepare_queries() override {
     for (int64_t row = 0; row < task_.rows; ++row) {
       rounded()[row] = round_query(queries + row * query_stride(), plane_.dim, plane_.format);
     }
+    PanelScorer::prepare_queries();
   }
 
   void start(const KeyBlock& block) override {
@@ -119,14 +145,17 @@ class IntegerScorer final : public PanelScorer {
 
   void score(int64_t first, int64_t count, Columns columns, float* scores) override {
     PanelScorer::score(first, count, columns, scores);
+    Prefetcher<kPassBytes> ahead(task_.lookahead, count * (columns.stop - columns.start) / kPanel);
     for (int64_t row = 0; row < count; ++row) {
       apply_key_affines(scores + row * kScoreStride, columns.start, columns.stop,
-                        rounded()[first + row], affines_);
+                        rounded()[first + row], affines_, ahead);
     }
   }
 
  private:
-  [[nodiscard]] RoundedRow* rounded() const { return reinterpret_cast<RoundedRow*>(extra); }
+  [[nodiscard]] RoundedRow* rounded() const {
+    return reinterpret_cast<RoundedRow*>(extra + PanelScorer::extra_floats());
+  }
 
   ColumnAffines<kMaxColumns> affines_;
 };
@@ -215,16 +244,16 @@ class RowScorer final : public Scorer {
     const int64_t lanes = round_up(count, kLanes);
     float* transposed = extra + query_panel_floats();
     const Segment segment{reinterpret_cast<std::byte*>(extra + first * plane_.dim), 0, plane_.dim};
-    task_.staged()({.a = keys + columns.start * task_.staging.key_stride,
-                    .a_stride = task_.staging.key_stride,
-                    .segments = {&segment, 1},
-                    .b_stride = kPanel * 4,
-                    .panel_stride = plane_.dim * kPanel * 4,
-                    .vectors = lanes / kLanes,
-                    .c = transposed,
-                    .c_stride = lanes,
-                    .lookahead = &task_.lookahead},
-                   key_count);
+    task_.staged({.a = keys + columns.start * task_.staging.key_stride,
+                  .a_stride = task_.staging.key_stride,
+                  .segments = {&segment, 1},
+                  .b_stride = kPanel * 4,
+                  .panel_stride = plane_.dim * kPanel * 4,
+                  .vectors = lanes / kLanes,
+                  .c = transposed,
+                  .c_stride = lanes,
+                  .lookahead = &task_.lookahead},
+                 key_count);
     for (int64_t row = 0; row < lanes; row += kLanes) {
       for (int64_t key = 0; key < key_count; key += kBlockLanes) {
         const float* from = transposed + key * lanes + row;
@@ -273,16 +302,16 @@ class TransposingScorer final : public Scorer {
   void score(int64_t first, int64_t count, Columns columns, float* scores) override {
     const float* panels = extra + columns.start / kPanel * panel_floats_;
     const Segment segment{reinterpret_cast<const std::byte*>(panels), 0, plane_.dim};
-    task_.staged()({.a = queries + first * query_stride(),
-                    .a_stride = query_stride(),
-                    .segments = {&segment, 1},
-                    .b_stride = kPanel * 4,
-                    .panel_stride = panel_floats_ * 4,
-                    .vectors = (columns.stop - columns.start) / kLanes,
-                    .c = scores + columns.start,
-                    .c_stride = kScoreStride,
-                    .lookahead = &task_.lookahead},
-                   count);
+    task_.staged({.a = queries + first * query_stride(),
+                  .a_stride = query_stride(),
+                  .segments = {&segment, 1},
+                  .b_stride = kPanel * 4,
+                  .panel_stride = panel_floats_ * 4,
+                  .vectors = (columns.stop - columns.start) / kLanes,
+                  .c = scores + columns.start,
+                  .c_stride = kScoreStride,
+                  .lookahead = &task_.lookahead},
+                 count);
   }
 
  private:

@@ -6,10 +6,12 @@
 #define PAGEDKV_SOFTMAX_INL_H
 #endif
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
-#include "backend/cpu/formats/convert-inl.h"
+#include "backend/cpu/attention/lookahead.h"
+#include "backend/cpu/formats/tile_traits-inl.h"
 
 #include <hwy/contrib/math/math-inl.h>
 
@@ -19,21 +21,40 @@ namespace pagedkv::cpu::HWY_NAMESPACE {
 /// The maximum of a row with no keys yet. It is finite so that a hidden score minus it is not NaN.
 inline constexpr float kNoMaximum = std::numeric_limits<float>::lowest();
 
-/// 2^x for x <= 0, within 3e-7. NaN stays NaN. Results below 2^-100 are 0: they cannot matter
+/// 2^x for x <= 0, within 3e-7. NaN stays NaN. Results below 2^-99.5 are 0: they cannot matter
 /// beside the row's largest weight of 1, and their products could be slow subnormals.
-HWY_INLINE VF exp2_of_negative(VF x) {
+/// Each step is done for all the vectors, since the latency of one chain would leave units idle.
+template <int kCount>
+HWY_INLINE void exp2_of_negative(VF (&x)[kCount]) {
   const DF d;
-  // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 more is the exponent's bias.
-  const VF magic = hn::Set(d, 12582912.0F + 127.0F);
-  const VF shifted = hn::Add(x, magic);
-  const VF fraction = hn::Sub(x, hn::Sub(shifted, magic));
-  VF power = hn::MulAdd(hn::Set(d, 0.00132647272F), fraction, hn::Set(d, 0.00967151281F));
-  power = hn::MulAdd(power, fraction, hn::Set(d, 0.0555073374F));
-  power = hn::MulAdd(power, fraction, hn::Set(d, 0.240222421F));
-  power = hn::MulAdd(power, fraction, hn::Set(d, 0.693146978F));
-  power = hn::MulAdd(power, fraction, hn::Set(d, 1.0F));
-  const VF whole = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(DU(), shifted)));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -100.0F)), hn::Mul(power, whole));
+  // Adding 1.5 * 2^23 rounds to an integer in the low bits. With 100 as the exponent's bias, the
+  // least power of two is exactly 0. The polynomial makes up for the other 27.
+  const VF magic = hn::Set(d, 12582912.0F + 100.0F);
+  const VF least = hn::Set(d, -100.0F);
+  constexpr float kRebias = 1 << 27;
+  VF whole[kCount];
+  VF power[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    // On x86, a maximum is its second operand if that is NaN.
+    const VF clamped =
+        HWY_ARCH_X86 ? hn::Max(least, x[i]) : hn::IfThenElse(hn::Lt(x[i], least), least, x[i]);
+    const VF shifted = hn::Add(clamped, magic);
+    whole[i] = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(DU(), shifted)));
+    x[i] = hn::Sub(clamped, hn::Sub(shifted, magic));
+    power[i] = hn::Set(d, 0.00132647272F * kRebias);
+  }
+#pragma GCC unroll 5
+  for (const float term : {0.00967151281F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) {
+    for (int i = 0; i < kCount; ++i)
+      power[i] = in_register(hn::MulAdd(power[i], x[i], hn::Set(d, term * kRebias)));
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = hn::Mul(power[i], whole[i]);
+}
+
+HWY_INLINE VF exp2_of_negative(VF x) {
+  VF one[] = {x};
+  exp2_of_negative(one);
+  return one[0];
 }
 
 // Rows below are padded to whole vectors.
@@ -58,43 +79,83 @@ struct ScoreRow {
   }
 };
 
-/// One row's attention so far. Its output is `sums` over the sum of the lanes of `totals`.
-struct RowState {
-  float* maximum;
-  float* totals;  // One vector.
+/// Weighing a vector of scores takes about as long as a tile takes for this many bytes.
+inline constexpr int64_t kWeighingBytes = kCacheLine;
+
+/// The attention so far of some rows. A row's output is its sums over the sum of its totals.
+struct RowStates {
+  float* maxima;
+  float* totals;  // One vector for each row.
   float* sums;
-  int64_t dim;
+  int64_t sum_stride;
 };
 
-/// Turns scores, in whole panels, into weights relative to the row's running maximum.
-HWY_INLINE void weigh_scores(float* scores, int64_t count, const RowState& row) {
+/// Raises the maxima of at most `kLanes` rows to their scores, and rescales what they have so far.
+HWY_INLINE void raise_maxima(const float* scores, int64_t rows, int64_t width, RowStates state) {
   const DF d;
-  const VF before = hn::Set(d, *row.maximum);
-  VF even = before;
-  VF odd = before;
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    even = hn::Max(even, hn::LoadU(d, scores + i));
-    odd = hn::Max(odd, hn::LoadU(d, scores + i + kLanes));
+  VF before = hn::Zero(d);
+  VF after = hn::Zero(d);
+  for (int64_t row = 0; row < rows; ++row, scores += kScoreStride) {
+    const VF old = hn::Set(d, state.maxima[row]);
+    VF even = old;
+    VF odd = old;
+    for (int64_t i = 0; i < width; i += kPanel) {
+      even = hn::Max(even, hn::LoadU(d, scores + i));
+      odd = hn::Max(odd, hn::LoadU(d, scores + i + kLanes));
+    }
+    const VF maximum = hn::MaxOfLanes(d, hn::Max(even, odd));
+    const auto lane =
+        hn::RebindMask(d, hn::Eq(hn::Iota(DI(), 0), hn::Set(DI(), static_cast<int32_t>(row))));
+    before = hn::IfThenElse(lane, old, before);
+    after = hn::IfThenElse(lane, maximum, after);
+    state.maxima[row] = hn::GetLane(maximum);
   }
-  VF maximum = before;
-  VF totals = hn::LoadU(d, row.totals);
-  // A new maximum soon becomes rare, so most blocks need neither a reduction nor a rescaling.
-  if (!hn::AllTrue(d, hn::Le(hn::Max(even, odd), before))) {
-    maximum = hn::MaxOfLanes(d, hn::Max(before, hn::Max(even, odd)));
-    const VF factor = exp2_of_negative(hn::Sub(before, maximum));
-    totals = hn::Mul(totals, factor);
-    scale_row(row.sums, row.dim, factor);
-    *row.maximum = hn::GetLane(maximum);
+  // A new maximum soon becomes rare, so most blocks need no rescaling.
+  if (hn::AllTrue(d, hn::Eq(before, after))) return;
+  HWY_ALIGN float factors[kLanes];
+  hn::Store(exp2_of_negative(hn::Sub(before, after)), d, factors);
+  for (int64_t row = 0; row < rows; ++row) {
+    const VF factor = hn::Set(d, factors[row]);
+    scale_row(state.totals + row * kLanes, kLanes, factor);
+    scale_row(state.sums + row * state.sum_stride, state.sum_stride, factor);
   }
-  VF added = hn::Zero(d);
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    even = exp2_of_negative(hn::Sub(hn::LoadU(d, scores + i), maximum));
-    odd = exp2_of_negative(hn::Sub(hn::LoadU(d, scores + i + kLanes), maximum));
-    hn::StoreU(even, d, scores + i);
-    hn::StoreU(odd, d, scores + i + kLanes);
-    added = hn::Add(added, hn::Add(even, odd));
+}
+
+/// Turns `kVectors` of scores into weights, and returns their sum.
+template <int kVectors>
+HWY_INLINE VF weigh_vectors(float* scores, VF maximum) {
+  VF weights[kVectors];
+  for (int v = 0; v < kVectors; ++v)
+    weights[v] = hn::Sub(hn::LoadU(DF(), scores + v * kLanes), maximum);
+  exp2_of_negative(weights);
+  for (int v = 0; v < kVectors; ++v) hn::StoreU(weights[v], DF(), scores + v * kLanes);
+  for (int v = 1; v < kVectors; ++v) weights[0] = hn::Add(weights[0], weights[v]);
+  return weights[0];
+}
+
+/// Turns rows of scores, in whole panels, into weights relative to each row's running maximum. All
+/// the maxima come first, so that no row waits for its own.
+HWY_NOINLINE inline void weigh_scores(float* scores, int64_t rows, int64_t width, RowStates state,
+                                      Lookahead& lookahead) {
+  const DF d;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    raise_maxima(scores + row * kScoreStride, std::min(kLanes, rows - row), width,
+                 {state.maxima + row, state.totals + row * kLanes,
+                  state.sums + row * state.sum_stride, state.sum_stride});
   }
-  hn::StoreU(hn::Add(totals, added), d, row.totals);
+  Prefetcher<4 * kWeighingBytes> ahead(lookahead, rows * (width / (4 * kLanes)));
+  for (int64_t row = 0; row < rows; ++row, scores += kScoreStride) {
+    const VF maximum = hn::Set(d, state.maxima[row]);
+    VF added = hn::Zero(d);
+    int64_t done = 0;
+    for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
+      added = hn::Add(added, weigh_vectors<4>(scores + done, maximum));
+      ahead.end_round();
+    }
+    if (done < width) added = hn::Add(added, weigh_vectors<2>(scores + done, maximum));
+    float* totals = state.totals + row * kLanes;
+    hn::StoreU(hn::Add(hn::LoadU(d, totals), added), d, totals);
+  }
 }
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE

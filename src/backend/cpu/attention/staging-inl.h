@@ -15,7 +15,8 @@
 #include "backend/cpu/attention/lookahead.h"
 #include "backend/cpu/attention/row_tiles.h"
 #include "backend/cpu/attention/scattered-inl.h"
-#include "backend/cpu/attention/schedule.h"
+#include "backend/cpu/attention/shares.h"
+#include "backend/cpu/attention/softmax-inl.h"
 #include "backend/cpu/attention/tiles.h"
 #include "backend/cpu/formats/q8_0-inl.h"
 #include "backend/cpu/kernel_set.h"
@@ -33,13 +34,17 @@ inline constexpr int64_t kMaxDirectByteRows = 2 * kTileRows;
 inline constexpr int64_t kMaxStagedRows = 2 * kTileRows;
 // Rows that take a block together, so that their scores and a panel of it stay in L1.
 inline constexpr int64_t kChunkRows = 3 * kPanel;
-// A block is prefetched while the one before it is multiplied, so two should fit in L1.
-inline constexpr int64_t kDirectBytes = 16 * 1024;
+// A block that is read in place has about four pages, one for each stream of the `Lookahead`.
+inline constexpr int64_t kDirectBytes = 64 * 1024;
 // A converted block should leave most of L2 to the rows' queries and sums.
 inline constexpr int64_t kStagedBytes = 128 * 1024;
 // Blocks are a multiple of the first, the widest panel. Past the second, nothing more is gained.
 inline constexpr int64_t kMinColumns = 32;
 inline constexpr int64_t kMaxColumns = KeyBlock::kMaxColumns;
+
+// A job's first block is fetched with nothing to do, and its last is multiplied with nothing to
+// fetch. With fewer keys than this, smaller blocks are worth their overhead.
+inline constexpr int64_t kShortJobKeys = 512;
 
 inline int64_t direct_rows(const PlaneView& plane) {
   return is_float8(plane.format) || plane.q8_0 ? kMaxDirectByteRows : kMaxDirectRows;
@@ -54,27 +59,32 @@ inline int64_t streamed_rows(const KvView& kv) {
   return std::min(rows_for(kv.keys), rows_for(kv.values));
 }
 
+inline JoinedRows joined_rows(const KvView& kv) {
+  // The next head is then the same runs of memory, a fixed number of bytes further on.
+  const bool alike = kv.keys.head_stride == kv.values.head_stride;
+  return {.together = streamed_rows(kv),
+          .in_turn = alike ? (kv.keys.interleaved() ? kMaxDirectRows : kPanel - 1) : 0};
+}
+
 struct Staging {
-  /// `rows` are those of each of the `heads`.
-  Staging(const KvView& kv, int64_t heads, int64_t rows)
+  /// `rows` are those of each of the `heads`, and `key_count` is the job's.
+  Staging(const KvView& kv, int64_t heads, int64_t rows, int64_t key_count)
       : streamed(rows <= streamed_rows(kv)),
         dots(streamed || (rows < kPanel && !kv.keys.interleaved())),
         keys(!streamed && (!kv.keys.interleaved() || pays(kv.keys, rows))),
         values(!streamed && (kv.latent || !fits_tiles(kv.values) || pays(kv.values, rows))),
         key_stride(kv.keys.interleaved() ? kv.keys.dim : spread(kv.keys.dim)),
         value_stride(kv.latent ? key_stride : spread(kv.values.dim)) {
-    const bool latent = kv.latent;
     const int64_t key_bytes = keys ? 4 * kv.keys.dim : kv.keys.row_code_bytes();
     const int64_t value_bytes = values ? 4 * kv.values.dim : kv.values.row_code_bytes();
-    // Blocks that are rounded to int16, or meet several tiles, have more to set up for each one.
-    const bool heavy = is_integer(kv.values.format) || rows > kTileRows;
-    const int64_t direct_bytes = heavy ? 2 * kDirectBytes : kDirectBytes;
-    const int64_t fitting = ((keys || values) && !dots ? kStagedBytes : direct_bytes) /
-                            (heads * (key_bytes + (latent ? 0 : value_bytes)));
-    columns = std::clamp(round_up(fitting, kMinColumns), kMinColumns, kMaxColumns);
-    const int64_t stored = stored_bytes(kv.keys) + (latent ? 0 : stored_bytes(kv.values));
-    pace = ceil_div(Lookahead::kFullPace * stored,
-                    (key_bytes + value_bytes) * ceil_div(rows, kTileRows));
+    const bool copied = keys || values;
+    const int64_t column_bytes =
+        (streamed ? heads : 1) * (key_bytes + (kv.latent ? 0 : value_bytes));
+    const int64_t fitting = (copied && !dots ? kStagedBytes : kDirectBytes) / column_bytes;
+    const int64_t most = !copied && key_count < kShortJobKeys ? kMaxColumns / 2 : kMaxColumns;
+    columns = std::clamp(round_up(fitting, kMinColumns), kMinColumns, most);
+    max_columns = copied ? columns : std::min(columns + kMinColumns, kMaxColumns);
+    pace = pace_for(kv, rows, key_bytes + value_bytes);
   }
 
   bool streamed;  // The row tiles read keys and values in place.
@@ -84,11 +94,26 @@ struct Staging {
   int64_t key_stride;  // Floats for each key, and for each value, in the copy.
   int64_t value_stride;
   int64_t columns = 0;
-  int64_t pace = 0;  // For the `Lookahead`.
+  int64_t max_columns = 0;  // Of the last block.
+  int64_t pace = 0;         // For the `Lookahead`.
 
  private:
   static int64_t stored_bytes(const PlaneView& plane) {
     return plane.row_code_bytes() + affine_bytes(plane.format);
+  }
+
+  /// Spreads the bytes of a key over all the loops that it goes through, the softmax's too.
+  static int64_t pace_for(const KvView& kv, int64_t rows, int64_t tile_bytes) {
+    const int64_t stored = stored_bytes(kv.keys) + (kv.latent ? 0 : stored_bytes(kv.values));
+    const bool integer_keys = is_integer(kv.keys.format) && kv.keys.interleaved();
+    const int64_t passes = (integer_keys ? 1 : 0) + (kv.values.interleaved() ? 2 : 0);
+    const int64_t loaded = tile_bytes * ceil_div(rows, kTileRows) +
+                           rows * (2 * kWeighingBytes + passes * kPassBytes) / kPanel;
+    // Each stream's step is whole bytes, and falling a little short is better than ending early.
+    constexpr int64_t kUnit = Lookahead::kStreams;
+    const int64_t rounded = (Lookahead::kFullPace * stored / loaded + kUnit / 2) / kUnit * kUnit;
+    return std::clamp(rounded, std::min(kUnit, ceil_div(Lookahead::kFullPace * stored, loaded)),
+                      Lookahead::kFullPace);
   }
 
   /// Integer dot products outrun float ones however many rows there are.
@@ -99,38 +124,44 @@ struct Staging {
   /// Tiles must not load past the end of a row.
   static bool fits_tiles(const PlaneView& values) {
     if (is_integer(values.format)) return values.interleaved();
-    if (values.scattered() || values.q8_0) return false;
-    return values.dim % (is_float8(values.format) ? kPanel : kLanes) == 0;
+    if (values.scattered()) {
+      const int64_t panel_bytes = code_bytes(values.format, kPanel);
+      return values.unit_bytes == panel_bytes && values.slot_stride == panel_bytes;
+    }
+    return !values.q8_0 && !is_float8(values.format) && values.dim % kLanes == 0;
   }
 
   /// An odd number of cache lines, so that a panel's rows spread over all sets of L1.
   static int64_t spread(int64_t dim) { return (ceil_div(dim, 16) | 1) * 16; }
 };
 
+/// A view of some of the heads of `kv`.
+inline KvView heads_of(KvView kv, HeadRange heads) {
+  kv.kv_heads = heads.count;
+  kv.keys.data = kv.keys.head(0, heads.first);
+  kv.values.data = kv.values.head(0, heads.first);
+  return kv;
+}
+
 /// What the parts of one task share.
 struct TaskState {
-  TaskState(const KernelSet& kernels, const KvView& view, HeadRange heads, int64_t rows_per_head)
+  TaskState(const KernelSet& kernels, const KvView& view, HeadRange heads, int64_t rows_per_head,
+            int64_t key_count, Lookahead& ahead)
       : tiles(kernels.tiles),
         row_tiles(kernels.row_tiles),
-        kv(view),
         rows(heads.count * rows_per_head),
-        staging(view, heads.count, rows_per_head) {
-    kv.kv_heads = heads.count;
-    kv.keys.data = view.keys.head(0, heads.first);
-    kv.values.data = view.values.head(0, heads.first);
-  }
-
-  /// The kernel for a float copy.
-  [[nodiscard]] Multiply staged() const {
-    return rows > kMaxStagedRows ? tiles.reused : tiles.staged;
-  }
+        staging(view, heads.count, rows_per_head, key_count),
+        kv(heads_of(view, {heads.first, staging.streamed ? heads.count : 1})),
+        staged(rows_per_head > kMaxStagedRows ? tiles.reused : tiles.staged),
+        lookahead(ahead) {}
 
   const TileKernels& tiles;
   const RowTileKernels& row_tiles;
-  KvView kv;  // Of the task's heads alone. Only a task that is streamed has several.
   const int64_t rows;
   const Staging staging;
-  Lookahead lookahead;
+  KvView kv;  // Of the heads whose turn it is. Only a streamed task has several at once.
+  const Multiply staged;  // The kernel for a float copy.
+  Lookahead& lookahead;
 };
 
 /// Room for the rows of a block, as the row tiles take them.
@@ -175,30 +206,6 @@ inline void stage_rows(const PlaneView& plane, const Piece& piece, float* to, in
       Codec<format()>::stage(codes + i * plane.slot_stride, affine, dim, to + i * stride);
     }
   });
-}
-
-HWY_INLINE void look_ahead(const PlaneView& plane, const Piece& piece, Lookahead& lookahead) {
-  const std::byte* head = piece.in(plane);
-  const int64_t bytes = plane.row_code_bytes();
-  if (plane.scattered() || plane.slot_stride != bytes) {
-    const std::byte* first = head + piece.slot * plane.slot_stride;
-    const int64_t run = piece.count * plane.slot_stride;
-    if (!plane.scattered()) {
-      for (int64_t i = 0; i < piece.count; ++i) {
-        lookahead.add(first + i * plane.slot_stride, first + i * plane.slot_stride + bytes);
-      }
-    } else if (run <= plane.unit_stride && plane.unit_stride <= 2 * run && run > 0) {
-      // The piece fills most of what lies between its first unit and its last.
-      lookahead.add(first, first + (bytes / plane.unit_bytes - 1) * plane.unit_stride + run);
-    }
-    return;
-  }
-  const int64_t start = piece.slot & -plane.panel;
-  const int64_t stop = (piece.slot + piece.count + plane.panel - 1) & -plane.panel;
-  if (is_integer(plane.format)) {
-    lookahead.add(head + plane.affine_at(start), head + plane.affine_at(stop));
-  }
-  lookahead.add(head + plane.codes_at(start), head + plane.codes_at(stop));
 }
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <numbers>
+#include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "backend/cpu/attention/block_runs.h"
 #include "backend/cpu/attention/key_blocks.h"
-#include "backend/cpu/attention/row_runs.h"
 #include "backend/cpu/attention/tiles.h"
 #include "backend/cpu/formats/rows.h"
 #include "backend/cpu/highway_config.h"
@@ -23,6 +23,7 @@
 
 #include "backend/cpu/attention/accumulator-inl.h"
 #include "backend/cpu/attention/alibi-inl.h"
+#include "backend/cpu/attention/results-inl.h"
 #include "backend/cpu/attention/scorer-inl.h"
 #include "backend/cpu/attention/softmax-inl.h"
 
@@ -30,42 +31,41 @@ HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Writes the result of one query head from its whole state. `sums` is padded, and is overwritten.
-void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, float maximum,
-          float total) {
-  const bool empty = sees_nothing(call.plan.queries[token]);
-  float factor = 1;
-  if (call.sink_logits != nullptr && !empty) {
-    const float sink = call.sink_logits[head] * kLog2E;
-    const float larger = std::max(maximum, sink);
-    factor = std::exp2(maximum - larger);
-    total = total * factor + std::exp2(sink - larger);
-    maximum = larger;
-  }
-  const int64_t dim = call.kv.values.dim;
-  const MutableTensorView& out = call.with.out;
-  const float unit = unit_of(call.kv.values) * call.kv.values.head_scale(head / call.heads_per_kv);
-  scale_row(sums, dim, hn::Set(DF(), empty ? 0 : factor / total * unit));
-  call.kernels.rows.unmix(call.kv.values, sums);
-  call.kernels.rows.store(sums, dim, out.dtype, address(out, token, head), out.strides[2]);
-  if (call.with.lse) {
-    *reinterpret_cast<float*>(address(*call.with.lse, token, head)) =
-        (maximum + std::log2(total)) * std::numbers::ln2_v<float>;
-  }
+KeyWalker walk_keys(const AttentionCall& call, std::span<const int32_t> tokens,
+                    std::span<const Span> spans, const Staging& staging) {
+  const bool by_rank = call.angles != nullptr && call.rotation->by_rank;
+  const int64_t panel = std::max(call.kv.keys.panel, call.kv.values.panel);
+  return {call.plan, tokens, spans, {panel, staging.columns, staging.max_columns, by_rank}};
+}
+
+/// Adds what the task for `share` reads first.
+void look_ahead_to_start(const AttentionCall& call, const Share& share, Lookahead& lookahead) {
+  const Job& job = *share.job;
+  const Staging staging(call.kv, share.heads.count, std::ssize(job.tokens) * call.heads_per_kv,
+                        job.keys);
+  KeyBlock block;
+  walk_keys(call, job.tokens, job.spans, staging).next(block);
+  const auto look_ahead = staging.streamed ? look_ahead_to_keys : look_ahead_to_head;
+  look_ahead(heads_of(call.kv, share.heads), block, lookahead);
 }
 
 /// The query heads of some KV heads, for some tokens. Its rows are [KV head][token][query head].
+/// The heads take each block in turns, except that streamed ones all share one turn.
 class Task {
  public:
-  Task(const AttentionCall& call, std::span<const int32_t> tokens, HeadRange heads)
+  Task(const AttentionCall& call, const Job& job, std::span<const int32_t> tokens, HeadRange heads,
+       Lookahead& lookahead)
       : call_(call),
+        job_(job),
         tokens_(tokens),
         heads_(heads),
         group_(call.heads_per_kv),
         head_rows_(std::ssize(tokens) * group_),
         rows_(heads.count * head_rows_),
-        state_(call.kernels, call.kv, heads, head_rows_),
-        chunk_rows_(state_.staging.streamed ? rows_ : std::min(rows_, kChunkRows)),
+        state_(call.kernels, call.kv, heads, head_rows_, job.keys, lookahead),
+        first_turn_(state_.kv),
+        turns_(heads.count / state_.kv.kv_heads),
+        chunk_rows_(state_.staging.streamed ? rows_ : std::min(head_rows_, kChunkRows)),
         scorer_(make_scorer(state_, scorer_room_)),
         accumulator_(make_accumulator(state_, accumulator_room_)),
         sum_stride_(accumulator_.sum_stride()) {
@@ -73,6 +73,7 @@ class Task {
                     {&scorer_.extra, scorer_.extra_floats()},
                     {&scores_, round_up(chunk_rows_, kLanes) * kScoreStride},
                     {&maxima_, rows_},
+                    {&row_to_write_, writes() ? call.new_rows->scratch_floats() : 0},
                     {&totals_, rows_ * kLanes},
                     {&sums_, rows_ * sum_stride_},
                     {&scorer_.keys, scorer_.key_floats()},
@@ -83,14 +84,14 @@ class Task {
     std::fill_n(sums_, rows_ * sum_stride_, 0.0F);
   }
 
-  void attend(std::span<const Span> spans) {
+  /// The lookahead holds the task's start. `look_further` adds what follows its end.
+  void attend(const std::function<void()>& look_further) {
     const bool by_rank = call_.angles != nullptr && call_.rotation->by_rank;
-    const int64_t panel = std::max(call_.kv.keys.panel, call_.kv.values.panel);
-    KeyWalker walker(call_.plan, tokens_, spans, {panel, state_.staging.columns, by_rank});
+    KeyWalker walker = walk_keys(call_, tokens_, job_.spans, state_.staging);
     std::array<KeyBlock, 2> blocks;
     walker.next(blocks[0]);
-    aim_lookahead(blocks[1], blocks[0]);
     state_.lookahead.fetch_all();
+    if (turns_ > 1) look_ahead_to(blocks[0], blocks[0]);
     const Span* rotated_for = nullptr;
     for (size_t i = 0; blocks[i].piece_count > 0; i ^= 1) {
       const KeyBlock& block = blocks[i];
@@ -99,13 +100,21 @@ class Task {
         load_queries(span);
         rotated_for = &span;
       }
-      walker.next(blocks[i ^ 1]);
-      aim_lookahead(block, blocks[i ^ 1]);
-      scorer_.start(block);
-      accumulator_.start(block);
+      KeyBlock& next = blocks[i ^ 1];
+      walker.next(next);
+      const bool last = next.piece_count == 0;
       masked_ |= block.masked;
-      for (int64_t row = 0; row < rows_; row += chunk_rows_) {
-        attend_chunk(block, row, std::min(chunk_rows_, rows_ - row));
+      for (int64_t turn = 0; turn < turns_; ++turn) {
+        if (turn + 1 < turns_) {
+          state_.lookahead.repeat((turn + 1) * first_turn_.keys.head_stride);
+        } else {
+          look_ahead_to(block, next);
+          if (last) look_further();
+        }
+        if (last && writes()) write_own_row(turn);
+        attend_turn(block, turn);
+        // After the very last turn, the next task's start arrives while the results are stored.
+        if (!last || turn + 1 < turns_) state_.lookahead.fetch_all();
       }
     }
   }
@@ -126,17 +135,17 @@ class Task {
     return !hn::AllFalse(DF(), hn::MaskFromVec(poison));
   }
 
-  void finish(int64_t index, int64_t part) {
+  void finish(int64_t index, Part part) {
     const int64_t dim = call_.kv.values.dim;
     for (int64_t i = 0; i < heads_.count * group_; ++i) {
       const int64_t row = row_of(index, i);
       const int64_t head = heads_.first * group_ + i;
       float* sums = sums_ + row * sum_stride_;
       const float total = hn::ReduceSum(DF(), hn::LoadU(DF(), totals_ + row * kLanes));
-      if (part == Job::kWhole) {
+      if (part.merge == Part::kWhole) {
         emit(call_, tokens_[index], head, sums, maxima_[row], total);
       } else {
-        float* to = std::copy_n(sums, dim, call_.part(part, head));
+        float* to = std::copy_n(sums, dim, call_.part(part.index, head));
         to[0] = maxima_[row];
         to[1] = total;
       }
@@ -144,6 +153,7 @@ class Task {
   }
 
  private:
+  [[nodiscard]] bool writes() const { return call_.new_rows != nullptr && job_.ends_with_own_key; }
   [[nodiscard]] const Query& query_of(int64_t row) const {
     return call_.plan.queries[tokens_[row % head_rows_ / group_]];
   }
@@ -155,18 +165,18 @@ class Task {
     return head / group_ * head_rows_ + index * group_ + head % group_;
   }
 
-  /// Names what to prefetch while `block` is multiplied.
-  void aim_lookahead(const KeyBlock& block, const KeyBlock& next) {
+  /// Names what to prefetch while `block` is multiplied for the last time.
+  void look_ahead_to(const KeyBlock& block, const KeyBlock& next) {
     state_.lookahead.reset(state_.staging.pace);
-    if (state_.staging.streamed) {
-      // Blocks of several heads are large, so each plane is fetched while the other is multiplied.
-      look_ahead_to_values(state_.kv, block, state_.lookahead);
-      look_ahead_to_keys(state_.kv, next, state_.lookahead);
-      return;
-    }
-    for (const Piece& piece : next.pieces()) {
-      look_ahead(state_.kv.keys, piece, state_.lookahead);
-      if (!call_.kv.latent) look_ahead(state_.kv.values, piece, state_.lookahead);
+    if (!state_.staging.streamed) return look_ahead_to_head(first_turn_, next, state_.lookahead);
+    // Blocks of several heads are large, so each plane is fetched while the other is multiplied.
+    look_ahead_to_values(first_turn_, block, state_.lookahead);
+    look_ahead_to_keys(first_turn_, next, state_.lookahead);
+  }
+
+  void write_own_row(int64_t turn) {
+    for (int64_t head = 0; head < first_turn_.kv_heads; ++head) {
+      call_.new_rows->write(tokens_[0], heads_.first + turn + head, row_to_write_);
     }
   }
 
@@ -201,6 +211,7 @@ class Task {
   [[nodiscard]] Columns columns_for(const KeyBlock& block, int64_t first, int64_t count) const {
     if (!block.masked) return {0, round_up(block.columns, kPanel)};
     Columns all{block.columns, 0};
+    first %= head_rows_;
     const int64_t last = std::min(first + count, head_rows_) - 1;
     for (int64_t index = first / group_; index <= last / group_; ++index) {
       for (const Piece& piece : block.pieces()) {
@@ -212,13 +223,25 @@ class Task {
     return all.stop == 0 ? Columns{0, 0} : Columns{all.start & -kPanel, round_up(all.stop, kPanel)};
   }
 
+  void attend_turn(const KeyBlock& block, int64_t turn) {
+    state_.kv.keys.data = first_turn_.keys.head(0, turn);
+    state_.kv.values.data = first_turn_.values.head(0, turn);
+    scorer_.start(block);
+    accumulator_.start(block);
+    const int64_t turn_rows = first_turn_.kv_heads * head_rows_;
+    for (int64_t row = 0; row < turn_rows; row += chunk_rows_) {
+      attend_chunk(block, turn * turn_rows + row, std::min(chunk_rows_, turn_rows - row));
+    }
+  }
+
   void attend_chunk(const KeyBlock& block, int64_t first, int64_t count) {
     const Columns columns = columns_for(block, first, count);
     const int64_t width = columns.stop - columns.start;
     if (width == 0) return;
     scorer_.score(first, count, columns, scores_);
     const bool hides = block.masked || block.keys != width;
-    for (int64_t row = first; row < first + count; ++row) {
+    const bool changes = hides || call_.with.score.softcap > 0 || call_.alibi_slopes != nullptr;
+    for (int64_t row = first; changes && row < first + count; ++row) {
       float* scores = scores_ + (row - first) * kScoreStride;
       ScoreRow computed{scores + columns.start, width};
       call_.with.score.apply(computed);
@@ -227,19 +250,24 @@ class Task {
         subtract_distances(call_.plan, block, query_of(row), slope, scores);
       }
       if (hides) hide_unseen(call_.plan, block, query_of(row), columns, scores);
-      weigh_scores(scores + columns.start, width,
-                   {maxima_ + row, totals_ + row * kLanes, sums_ + row * sum_stride_, sum_stride_});
     }
+    weigh_scores(
+        scores_ + columns.start, count, width,
+        {maxima_ + first, totals_ + first * kLanes, sums_ + first * sum_stride_, sum_stride_},
+        state_.lookahead);
     accumulator_.add(block, scores_, count, columns, sums_ + first * sum_stride_);
   }
 
   const AttentionCall& call_;
+  const Job& job_;
   const std::span<const int32_t> tokens_;
   const HeadRange heads_;
   const int64_t group_;
   const int64_t head_rows_;
   const int64_t rows_;
   TaskState state_;
+  const KvView first_turn_;
+  const int64_t turns_;
   const int64_t chunk_rows_;
   AnyScorer scorer_room_;
   AnyAccumulator accumulator_room_;
@@ -248,15 +276,24 @@ class Task {
   const int64_t sum_stride_;
   bool masked_ = false;
   float* scores_ = nullptr;
+  float* row_to_write_ = nullptr;
   float* maxima_ = nullptr;
   float* totals_ = nullptr;
   float* sums_ = nullptr;
 };
 
-void run(const AttentionCall& call, const Job& job, HeadRange heads) {
+/// Returns the thread's next share, which it claims early so that its reads never pause.
+Share run(const AttentionCall& call, ShareQueue& queue, const Share& share, Lookahead& lookahead) {
+  const Job& job = *share.job;
+  std::optional<Share> next;
+  const auto claim_next = [&] {
+    next = queue.claim(share);
+    if (next->job != nullptr) look_ahead_to_start(call, *next, lookahead);
+  };
+  Task task(call, job, job.tokens, share.heads, lookahead);
+  task.attend(std::cref(claim_next));
+  if (!next) claim_next();  // The walker found no key that a query sees.
   std::vector<size_t> tainted;
-  Task task(call, job.tokens, heads);
-  task.attend(job.spans);
   for (size_t i = 0; i < job.tokens.size(); ++i) {
     if (task.may_be_tainted(static_cast<int64_t>(i))) {
       tainted.push_back(i);
@@ -266,37 +303,32 @@ void run(const AttentionCall& call, const Job& job, HeadRange heads) {
   }
   // A task for a single token loads only the keys that it sees.
   for (const size_t i : tainted) {
-    Task alone(call, job.tokens.subspan(i, 1), heads);
-    alone.attend(job.spans);
+    Task alone(call, job, job.tokens.subspan(i, 1), share.heads, lookahead);
+    alone.attend([] {});
     alone.finish(0, job.parts[i]);
   }
+  return *next;
 }
 
-void merge(const AttentionCall& call, const Merge& merge, int64_t kv_head) {
-  const int64_t dim = call.kv.values.dim;
-  const int64_t group = call.heads_per_kv;
-  float* sums = nullptr;
-  borrow_scratch({{&sums, round_up(dim, kLanes)}});
-  for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    float maximum = kNoMaximum;
-    for (int64_t i = 0; i < merge.part_count; ++i) {
-      maximum = std::max(maximum, call.part(merge.first_part + i, head)[dim]);
+void work(const AttentionCall& call, ShareQueue& queue) {
+  Share share = queue.claim();
+  if (share.job == nullptr) return;
+  Lookahead lookahead;
+  look_ahead_to_start(call, share, lookahead);
+  while (share.job != nullptr) {
+    const Share done = std::exchange(share, run(call, queue, share, lookahead));
+    for (const Part& part : done.job->parts) {
+      if (part.merge == Part::kWhole) continue;
+      for (int64_t head = done.heads.first; head < done.heads.first + done.heads.count; ++head) {
+        if (queue.completes(part.merge, head)) merge(call, call.merges[part.merge], head);
+      }
     }
-    float total = 0;
-    std::fill_n(sums, round_up(dim, kLanes), 0.0F);
-    for (int64_t i = 0; i < merge.part_count; ++i) {
-      const float* part = call.part(merge.first_part + i, head);
-      const float factor = hn::GetLane(exp2_of_negative(hn::Set(DF(), part[dim] - maximum)));
-      total += factor * part[dim + 1];
-      for (int64_t j = 0; j < dim; ++j) sums[j] += factor * part[j];
-    }
-    emit(call, merge.token, head, sums, maximum, total);
   }
 }
 
 }  // namespace
 
-extern constexpr AttentionKernels kAttention{kPanel, streamed_rows, run, merge};
+extern constexpr AttentionKernels kAttention{kPanel, joined_rows, work, merge};
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/attention/schedule.h"
+#include "backend/cpu/attention/shares.h"
 #include "backend/cpu/kernel_set.h"
 #include "backend/cpu/rope.h"
+#include "backend/cpu/write.h"
 #include "backend/kv_view.h"
 #include "plan/plan.h"
 
@@ -15,6 +18,7 @@ struct AttentionCall {
   const KernelSet& kernels;
   const KvView& kv;
   const AttentionPlan& plan;
+  std::span<const Merge> merges;
   const AttendArguments& with;
   int64_t heads_per_kv;
   const Rotation* rotation;   // Used only with `angles`.
@@ -22,6 +26,7 @@ struct AttentionCall {
   const float* sink_logits;   // [query head], or null.
   const float* alibi_slopes;  // The same.
   float* parts;               // [part][query head][part_floats]
+  const NewRows* new_rows;    // Null, or each is written by the job that `ends_with_own_key`.
 
   /// A partial result: the weighted sum of values, then the largest score and the sum of weights.
   [[nodiscard]] static int64_t part_floats(const KvView& kv) { return kv.values.dim + 2; }
@@ -32,9 +37,9 @@ struct AttentionCall {
 
 struct AttentionKernels {
   int64_t panel;  // The keys, or value channels, that a tile takes at once. A power of two.
-  /// A task may take several KV heads if each has at most this many rows.
-  int64_t (*streamed_rows)(const KvView& kv);
-  void (*run)(const AttentionCall& call, const Job& job, HeadRange heads);
+  JoinedRows (*joined_rows)(const KvView& kv);
+  /// Runs shares until none is left, and the merges that they complete.
+  void (*work)(const AttentionCall& call, ShareQueue& queue);
   void (*merge)(const AttentionCall& call, const Merge& merge, int64_t kv_head);
 };
 

@@ -29,9 +29,10 @@ struct RoundedRow {
 /// and is loaded as vectors, two to a panel.
 struct Product {
   const void* a = nullptr;
-  int64_t a_stride = 0;  // In elements, which have 4 bytes either way.
+  // In elements, which have 4 bytes either way. A B that is read in place needs this stride.
+  int64_t a_stride = kScoreStride;
   std::span<const Segment> segments{};
-  int64_t b_stride = 0;                    // Bytes between rows of B.
+  int64_t b_stride = 0;  // Bytes between rows of B. 8-bit and 4-bit rows are dense.
   const int64_t* panel_offsets = nullptr;  // Bytes from a segment's `b` to each panel.
   int64_t panel_stride = 0;                // Without those, the bytes between panels.
   int64_t vectors = 0;                     // The width of B and C.

@@ -59,20 +59,45 @@ template <>
 struct Codec<Format::kFloat32> : FloatCodec<Float32> {};
 template <>
 struct Codec<Format::kFloat16> : FloatCodec<Float16> {};
+
+/// The halves of a panel are its even and its odd elements, which need no shuffle to widen.
+struct BFloat16Tile : FloatTile<BFloat16> {
+  static HWY_INLINE Vector load(const std::byte* panel, int half, int /*step*/) {
+    const hn::Repartition<uint16_t, DF> d;
+    const auto pairs = hn::BitCast(DU(), hn::LoadU(d, reinterpret_cast<const uint16_t*>(panel)));
+    return hn::BitCast(
+        DF(), half == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(DU(), 0xFFFF0000U)));
+  }
+  static HWY_INLINE VF result(const Sum* panel, int half) {
+    return interleaved(panel[0], panel[1], half);
+  }
+};
+
 template <>
-struct Codec<Format::kBFloat16> : FloatCodec<BFloat16> {};
+struct Codec<Format::kBFloat16> : FloatCodec<BFloat16, BFloat16, BFloat16Tile> {};
 
 /// A whole panel of FP8 is widened to float16 at once, which halves the integer work.
 template <bool kE4M3>
 struct Float8Tile : FloatTile<Float8E5M2> {
-  static constexpr bool kTakesHalfPanels = false;
+  using HalfPanel = void;
+  static constexpr bool kDense = true;
+  static constexpr bool kBuffered = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
+
+  static HWY_INLINE hn::Vec<DWords> widen(const std::byte* panel) {
+#if HWY_TARGET == HWY_AVX2
+    if constexpr (!kE4M3) {  // One shuffle, where widening and shifting would be two.
+      const hn::Repartition<uint8_t, DF> bytes;
+      const auto order = hn::Or(hn::ShiftLeft<8>(hn::Iota(DWords(), 0)), hn::Set(DWords(), 0x80));
+      const auto both = hn::LoadDup128(bytes, reinterpret_cast<const uint8_t*>(panel));
+      return hn::BitCast(DWords(), hn::TableLookupBytesOr0(both, hn::BitCast(bytes, order)));
+    }
+#endif
+    const auto codes = IntegerTile<false>::widen<int8_t>(panel);
+    return kE4M3 ? Float8E4M3::small_bits(DWords(), codes) : hn::ShiftLeft<8>(codes);
+  }
   static HWY_INLINE Vector load(const std::byte* panel, int half, int /*step*/) {
-    const DWords d;
-    const auto codes = hn::PromoteTo(
-        d, hn::LoadU(hn::Rebind<int8_t, DWords>(), reinterpret_cast<const int8_t*>(panel)));
-    const auto bits = kE4M3 ? Float8E4M3::small_bits(d, codes) : hn::ShiftLeft<8>(codes);
-    const hn::Half<DWords> dh;
-    const auto part = half == 0 ? hn::LowerHalf(dh, bits) : hn::UpperHalf(dh, bits);
+    const hn::Half<DWords> d;
+    const auto part = half == 0 ? hn::LowerHalf(d, widen(panel)) : hn::UpperHalf(d, widen(panel));
     return Float16::widen(hn::BitCast(Float16::DBits(), part));
   }
 };
@@ -155,10 +180,7 @@ struct Int4ValueTile : IntegerTile<kVnni> {
     return nibbles(panel, half);
   }
   static HWY_INLINE VF result(const typename Base::Sum* panel, int half) {
-    const VF even = Base::result(panel, 0);
-    const VF odd = Base::result(panel, 1);
-    return half == 0 ? hn::InterleaveWholeLower(DF(), even, odd)
-                     : hn::InterleaveWholeUpper(DF(), even, odd);
+    return interleaved(Base::result(panel, 0), Base::result(panel, 1), half);
   }
 };
 

@@ -41,32 +41,42 @@ void apply_signs(const Plane& plane, float* row) {
   }
 }
 
-void butterflies(const Plane& plane, float* row) {
+/// The butterflies between the lanes of one vector.
+HWY_INLINE VF mix_lanes(VF v) {
   const DF d;
-  int64_t gap = 1;
-  for (; gap < kLanes && plane.mix_block >= kLanes; gap *= 2) {
-    const auto lanes = hn::Iota(DI(), 0);
-    const auto bit = hn::Set(DI(), static_cast<int32_t>(gap));
-    const auto partner = hn::IndicesFromVec(d, hn::Xor(lanes, bit));
+  const auto lanes = hn::Iota(DI(), 0);
+#pragma GCC unroll 4
+  for (int gap = 1; gap < kLanes; gap *= 2) {
+    const auto bit = hn::Set(DI(), gap);
     const VF sign = hn::IfThenElse(hn::RebindMask(d, hn::TestBit(lanes, bit)), hn::Set(d, -1.0F),
                                    hn::Set(d, 1.0F));
-    for (int64_t i = 0; i < plane.dim; i += kLanes) {
-      const VF v = hn::LoadU(d, row + i);
-      hn::StoreU(hn::MulAdd(v, sign, hn::TableLookupLanes(v, partner)), d, row + i);
+    v = hn::MulAdd(v, sign, hn::TableLookupLanes(v, hn::IndicesFromVec(d, hn::Xor(lanes, bit))));
+  }
+  return v;
+}
+
+/// The butterflies for gaps from a whole vector of `D` up.
+template <class D>
+HWY_INLINE void mix_vectors(D d, int64_t block, int64_t dim, float* row) {
+  constexpr int64_t kWidth = hn::MaxLanes(D());
+  for (int64_t gap = kWidth; gap < block; gap *= 2) {
+    for (int64_t pair = 0; 2 * pair < dim; pair += kWidth) {
+      float* first = row + pair + (pair & -gap);
+      const auto a = hn::LoadU(d, first);
+      const auto b = hn::LoadU(d, first + gap);
+      hn::StoreU(hn::Add(a, b), d, first);
+      hn::StoreU(hn::Sub(a, b), d, first + gap);
     }
   }
-  for (; gap < plane.mix_block; gap *= 2) {
-    const auto pair_up = [&](auto tag) HWY_ATTR {
-      for (int64_t i = 0; i < plane.dim; i += hn::MaxLanes(tag)) {
-        if ((i & gap) != 0) continue;
-        const auto a = hn::LoadU(tag, row + i);
-        const auto b = hn::LoadU(tag, row + i + gap);
-        hn::StoreU(hn::Add(a, b), tag, row + i);
-        hn::StoreU(hn::Sub(a, b), tag, row + i + gap);
-      }
-    };
-    gap >= kLanes ? pair_up(d) : pair_up(hn::CappedTag<float, 1>());
-  }
+}
+
+void butterflies(const Plane& plane, float* row) {
+  const int64_t dim = plane.dim;
+  if (plane.mix_block < kLanes)
+    return mix_vectors(hn::CappedTag<float, 1>(), plane.mix_block, dim, row);
+  for (int64_t i = 0; i < dim; i += kLanes)
+    hn::StoreU(mix_lanes(hn::LoadU(DF(), row + i)), DF(), row + i);
+  mix_vectors(DF(), plane.mix_block, dim, row);
 }
 
 void mix(const Plane& plane, float* row) {

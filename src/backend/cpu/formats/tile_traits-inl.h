@@ -34,6 +34,23 @@ HWY_INLINE V in_register(V sum) {
   return sum;
 }
 
+/// Adds in place. GCC would otherwise move a tile's sums from one register to another, and spill.
+HWY_INLINE void add_product(VF a, VF b, VF& sum) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = sum.raw;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  sum.raw = raw;
+#else
+  sum = in_register(hn::MulAdd(a, b, sum));
+#endif
+}
+
+/// One half of the panel whose even and odd elements these are.
+HWY_INLINE VF interleaved(VF even, VF odd, int half) {
+  return half == 0 ? hn::InterleaveWholeLower(DF(), even, odd)
+                   : hn::InterleaveWholeUpper(DF(), even, odd);
+}
+
 /// Float operands: A is float, and a row of B is one element for each lane.
 template <class Element>
 struct FloatTile {
@@ -41,7 +58,9 @@ struct FloatTile {
   using Vector = VF;
   using Sum = VF;
   static constexpr bool kInteger = false;
-  static constexpr bool kTakesHalfPanels = true;
+  using HalfPanel = FloatTile;           // The trait for a single vector, or void if there is none.
+  static constexpr bool kDense = false;  // The rows of a panel always follow one another.
+  static constexpr bool kBuffered = false;  // It has a `widen` to float16, to be used ahead.
   static constexpr int kSumRegisters = 1;
   static constexpr int kStepsPerRow = 1;
   static constexpr int64_t kVectorBytes = kLanes * sizeof(typename Element::Bits);
@@ -51,7 +70,10 @@ struct FloatTile {
   }
   static HWY_INLINE Vector broadcast(const Factor* a) { return hn::Set(DF(), *a); }
   static HWY_INLINE Sum zero() { return hn::Zero(DF()); }
-  static HWY_INLINE Sum add_product(Vector a, Vector b, Sum sum) { return hn::MulAdd(a, b, sum); }
+  template <int kCount>
+  static HWY_INLINE void add_products(Vector a, const Vector (&b)[kCount], Sum (&sums)[kCount]) {
+    for (int i = 0; i < kCount; ++i) add_product(a, b[i], sums[i]);
+  }
   static HWY_INLINE VF result(const Sum* panel, int half) { return panel[half]; }
 };
 
@@ -68,7 +90,9 @@ struct IntegerTile {
     hn::Vec<DI> second;  // Used only on Arm.
   };
   static constexpr bool kInteger = true;
-  static constexpr bool kTakesHalfPanels = false;
+  using HalfPanel = void;
+  static constexpr bool kDense = true;
+  static constexpr bool kBuffered = false;
   static constexpr int kSumRegisters = HWY_ARCH_X86 ? 1 : 2;
   static constexpr int kStepsPerRow = 1;
 
@@ -78,16 +102,28 @@ struct IntegerTile {
     return hn::BitCast(DWords(), hn::Set(DF(), pair));
   }
   static HWY_INLINE Sum zero() { return {hn::Zero(DI()), hn::Zero(DI())}; }
-  static HWY_INLINE Sum add_product(Vector a, Vector b, Sum sum) {
-#if HWY_TARGET == HWY_AVX3
-    if constexpr (kVnni) {
-      // Highway offers this only with a dozen later extensions, which the first VNNI chips lack.
-      asm("vpdpwssd %2, %1, %0" : "+v"(sum.first.raw) : "v"(a.raw), "v"(b.raw));
-      return sum;
-    }
+  template <int kCount>
+  static HWY_INLINE void add_products(Vector a, const Vector (&b)[kCount], Sum (&sums)[kCount]) {
+    for (int i = 0; i < kCount; i += 2) {
+      Sum& even = sums[i];
+      Sum& odd = sums[i + 1];
+#if HWY_ARCH_X86
+      if constexpr (kVnni) {
+        // Highway offers this only with a dozen later extensions, which the first VNNI chips lack.
+        asm("vpdpwssd %2, %1, %0" : "+v"(even.first.raw) : "v"(a.raw), "v"(b[i].raw));
+        asm("vpdpwssd %2, %1, %0" : "+v"(odd.first.raw) : "v"(a.raw), "v"(b[i + 1].raw));
+      } else {
+        // Two multiplications and then two additions spread best over the vector units.
+        const auto first = in_register(hn::WidenMulPairwiseAdd(DI(), a, b[i]));
+        const auto second = in_register(hn::WidenMulPairwiseAdd(DI(), a, b[i + 1]));
+        even.first = in_register(hn::Add(even.first, first));
+        odd.first = in_register(hn::Add(odd.first, second));
+      }
+#else
+      even.first = hn::ReorderWidenMulAccumulate(DI(), a, b[i], even.first, even.second);
+      odd.first = hn::ReorderWidenMulAccumulate(DI(), a, b[i + 1], odd.first, odd.second);
 #endif
-    sum.first = in_register(hn::ReorderWidenMulAccumulate(DI(), a, b, sum.first, sum.second));
-    return sum;
+    }
   }
   static HWY_INLINE VF result(const Sum* panel, int half) {
     return hn::ConvertTo(DF(), hn::RearrangeToOddPlusEven(panel[half].first, panel[half].second));
