@@ -65,7 +65,8 @@ stage_races() {
     -DPAGEDKV_WERROR=OFF
   cmake --build build-races --target stress_test kernel_tests
   under_tsan stress_test
-  under_tsan kernel_tests '*.TheSameBitsOnAnyThreadsInAnyOrder*:*.ThreadsShareOnePlan*'
+  under_tsan kernel_tests \
+    '*.TheSameBitsOnAnyThreadsInAnyOrder*:*.ThreadsShareOnePlan*:*.TheHeadsThatShare*/avx2'
   if ! has_cuda_headers build-races; then
     echo "There is no CUDA toolkit, so the CUDA kernels are not checked for races."
     return

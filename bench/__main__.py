@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", type=_build, metavar="FOLDER", help="also time the pagedkv package in FOLDER")
     add("--quick", action="store_true", help="the main cases, in about a minute")
     add("--threads", type=_positive, default=Options.threads, help="default: %(default)s")
-    add("--rounds", type=_positive, help="default: 5 to 21, as time allows")
+    add("--rounds", type=_positive, help="default: until ratios are known to 2%%, as time allows")
     add("--model", default=Options.model, help="default: %(default)s")
     add("--json", type=Path, default=_ROOT / "build/bench/results.json", help="where results go")
     add("--chart", type=Path, help="default: beside the JSON, as SVG")

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.case import Case
+from bench.estimate import ratio
 from bench.formats import HALVES
-from bench.session import OURS, Session, ratio
+from bench.session import OURS, Session
 from bench.side import FLOAT
 
 

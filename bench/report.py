@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from bench.estimate import CONFIDENCE, NOISY
 from bench.results import Figure, Results, Timing
 from bench.suites import SUITES
 
@@ -22,14 +23,20 @@ def _amount(value: float | None, unit: str, prefix: str = "") -> str:
     return "" if value is None else prefix + _number(value * (100 if unit == "%" else 1)) + unit
 
 
+def _interval(f: Figure) -> str:
+    ends = " to ".join(_amount(end, f.unit) for end in f.interval or ())
+    return f"{ends}, noisy".lstrip(", ") if f.noisy else ends
+
+
 def _figure_row(f: Figure) -> dict[str, str]:
     return {
         "Case": f.case,
         "Format": f.format,
         "Measure": f.measure,
         "Result": _amount(f.value, f.unit),
+        "Interval": _interval(f),
         "Target": _amount(f.at_least, f.unit, "≥ ") or _amount(f.at_most, f.unit, "≤ "),
-        "Met": {True: "yes", False: "NO", None: ""}[f.met],
+        "Met": "" if f.met is None else ("yes" if f.met else "NO") + "?" * (not f.sure),
         "Aim": _amount(f.aim, f.unit),
         "Against": f.against,
     }
@@ -87,6 +94,13 @@ def render(results: Results, *, markdown: bool = False) -> str:
     parts += [f"FAILED {failure}" for failure in results.failures]
     verdicts = [figure.met for figure in results.figures if figure.met is not None]
     parts.append(f"{sum(verdicts)} of {len(verdicts)} targets met.")
+    if unsure := sum(f.met is not None and not f.sure for f in results.figures):
+        parts[-1] += f" For the {unsure} with a question mark, the target may lie on either side."
+    if noisy := sum(figure.noisy for figure in results.figures):
+        parts.append(
+            f"NOISY: {noisy} of {len(results.figures)} figures cannot be judged to {NOISY:.0%} "
+            f"at {CONFIDENCE:.0%} confidence. Give more --rounds, or find a quieter machine."
+        )
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,8 +1,10 @@
 """What a run found, and its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+
+from bench.estimate import NOISY, Estimate
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,20 @@ class Figure:
     at_most: float | None = None
     aim: float | None = None
     against: str = ""  # Who or what the other side of the ratio turned out to be.
+    # Of a timed figure: the two ends, or none if the rounds were too few.
+    interval: list[float] | None = None
+
+    @property
+    def noisy(self) -> bool:
+        return self.interval is not None and Estimate(self.value, *self.interval).reach > NOISY
+
+    @property
+    def sure(self) -> bool:
+        """Whether the whole interval lies on one side of the target."""
+        if self.interval is None:
+            return True
+        ends = [replace(self, value=end).met for end in self.interval]
+        return ends == [self.met] * 2
 
     @property
     def met(self) -> bool | None:

@@ -2,6 +2,8 @@
 
 import fnmatch
 import functools
+import itertools
+import math
 import os
 import random
 import statistics
@@ -14,6 +16,7 @@ from typing import Any, TypeVar
 
 from bench import machine
 from bench.case import Case, Data
+from bench.estimate import LEAST_ROUNDS, PRECISION, Estimate, ratio
 from bench.peers import ENVIRONMENT, PEERS
 from bench.results import Figure, Results, Timing
 from bench.worker import Prepared, SideAbsentError, SideError, Worker
@@ -23,7 +26,10 @@ Key = TypeVar("Key")
 OURS = "pagedkv"
 BASELINE = "baseline"  # Another build of pagedkv.
 OPERATORS = "pagedkv.ops"  # On an engine's own blocks.
-_MAX_ROUNDS = 21
+_BASELINES = {OURS: BASELINE, OPERATORS: "baseline.ops"}
+_MOST_ROUNDS = 21  # Sides that keep state, such as a growing context, drift with more.
+_MOST_RACE_ROUNDS = 201
+_PATIENCE, _QUICK_PATIENCE = 20.0, 1.5  # Seconds, after which the least rounds must do.
 _LEAST_OVER_BASELINE = 0.97
 
 
@@ -46,11 +52,6 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def ratio(numerators: Iterable[float], denominators: Iterable[float]) -> float:
-    """The median over rounds of their ratio, so that a slow spell of the machine cancels out."""
-    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
-
-
 @dataclass
 class Race:
     """The sides that were right, and the machine's limits in the same rounds."""
@@ -68,14 +69,16 @@ class Race:
         peers = [t for t in peers if t.side not in (OURS, BASELINE) and side in (None, t.side)]
         return min(peers, key=lambda timing: statistics.median(timing.seconds), default=None)
 
-    def share_of_read(self, timing: Timing) -> float:
-        return timing.bytes * ratio(self.byte_seconds, timing.seconds)
+    def share_of_read(self, timing: Timing) -> Estimate:
+        return ratio(self.byte_seconds, timing.seconds) * timing.bytes
 
-    def share_of_peak(self, timing: Timing) -> float:
-        return timing.flop * ratio(self.flop_seconds, timing.seconds)
+    def share_of_peak(self, timing: Timing) -> Estimate:
+        return ratio(self.flop_seconds, timing.seconds) * timing.flop
 
-    def share_of_roofline(self, timing: Timing) -> float:
-        return max(self.share_of_read(timing), self.share_of_peak(timing))
+    def share_of_roofline(self, timing: Timing) -> Estimate:
+        return max(
+            self.share_of_read(timing), self.share_of_peak(timing), key=lambda share: share.value
+        )
 
 
 class Session:
@@ -85,7 +88,8 @@ class Session:
         self.suite = ""
         self.builds = (OURS, BASELINE) if options.baseline else (OURS,)
         self._workers: dict[str, Worker] = {}
-        self._sources = dict.fromkeys(self.builds, "bench.ours") | {OPERATORS: "bench.engine"}
+        self._sources = dict.fromkeys(self.builds, "bench.ours")
+        self._sources |= dict.fromkeys((OPERATORS, _BASELINES[OPERATORS]), "bench.engine")
         self._sources |= {name: f"bench.peers.{name}" for name in PEERS}
         self._peers: list[str] = []
         for peer in options.peers or (["pytorch", "onnxruntime"] if options.quick else ["all"]):
@@ -111,8 +115,13 @@ class Session:
         """The chosen peers. Where they do not `usually` run, only if the user named some."""
         return list(dict.fromkeys(self._peers)) if usually or self.options.peers else []
 
-    def figure(self, case: str, format: str, measure: str, value: float, **details: Any) -> None:
+    def figure(
+        self, case: str, format: str, measure: str, value: float | Estimate, **details: Any
+    ) -> None:
         """Records a result; `details` are the optional fields of Figure."""
+        if isinstance(value, Estimate):
+            details["interval"] = [value.low, value.high] if math.isfinite(value.reach) else []
+            value = value.value
         self.results.figures.append(Figure(self.suite, case, format, measure, value, **details))
 
     def against_baseline(
@@ -143,15 +152,29 @@ class Session:
         print(f"{self.suite}: {message}", file=sys.stderr, flush=True)
 
     def interleave(
-        self, sides: Mapping[Key, Callable[[], float]], least: int = 5
+        self,
+        sides: Mapping[Key, Callable[[], float]],
+        least: int = LEAST_ROUNDS,
+        most: int = _MOST_ROUNDS,
+        pairs: Callable[[dict[Key, list[float]]], Iterable[tuple[Key, Key]]] | None = None,
     ) -> dict[Key, list[float]]:
-        """Calls the sides, which return seconds, once a round in shuffled order."""
-        least, patience = (3, 1.5) if self.options.quick else (least, 5.0)
-        least, most = self.options.rounds or least, self.options.rounds or max(least, _MAX_ROUNDS)
+        """Calls the sides, which return seconds, once a round in shuffled order.
+
+        It stops when the ratios of all `pairs` are precise, or when time is up. By default those
+        are of each side to the first.
+        """
+        least, patience = (3, _QUICK_PATIENCE) if self.options.quick else (least, _PATIENCE)
+        least, most = self.options.rounds or least, self.options.rounds or max(least, most)
         seconds: dict[Key, list[float]] = {key: [] for key in sides}
+
+        def precise() -> bool:
+            compared = pairs(seconds) if pairs else ((key, next(iter(sides))) for key in sides)
+            reaches = [ratio(seconds[a], seconds[b]).reach for a, b in compared if a != b]
+            return max(reaches, default=math.inf) <= PRECISION
+
         shuffle, deadline = random.Random(0), time.monotonic() + patience
         for done in range(most):
-            if done >= least and time.monotonic() > deadline:
+            if done >= least and (time.monotonic() > deadline or precise()):
                 break
             for key in shuffle.sample(list(sides), len(sides)):
                 seconds[key].append(sides[key]())
@@ -164,7 +187,8 @@ class Session:
     def race(self, entries: Sequence[tuple[Case, str, str]]) -> Race:
         """Interleaves (case, side, storage) entries with the bare read and the FMA peak."""
         if self.options.baseline:
-            entries = [*entries, *((c, BASELINE, s) for c, side, s in entries if side == OURS)]
+            older = ((c, _BASELINES[side], s) for c, side, s in entries if side in _BASELINES)
+            entries = [*entries, *older]
         runners = self._prepare(entries)
         errors = [0.0] * len(runners)
 
@@ -177,14 +201,24 @@ class Session:
         sides: dict[int | str, Callable[[], float]] = {"fma": self.roofline.fma}
         sides.update(self.roofline.reads.items())
         sides.update((index, functools.partial(sample, index)) for index in range(len(runners)))
+
+        def fastest_read(seconds: Mapping[int | str, list[float]]) -> str:
+            return min(self.roofline.reads, key=lambda name: statistics.median(seconds[name]))
+
+        def pairs(
+            seconds: Mapping[int | str, list[float]],
+        ) -> Iterable[tuple[int | str, int | str]]:
+            ours = [index for index, runner in enumerate(runners) if runner[1] == OURS]
+            return itertools.product(ours, [fastest_read(seconds), "fma", *range(len(runners))])
+
         try:
-            seconds = self.interleave(sides)
+            seconds = self.interleave(sides, most=_MOST_RACE_ROUNDS, pairs=pairs)
         finally:
             for worker in self._workers.values():
                 if worker.alive:
                     worker.call("release")
 
-        read = min(self.roofline.reads, key=lambda name: statistics.median(seconds[name]))
+        read = fastest_read(seconds)
         race = Race(seconds[read], seconds["fma"])
         for index, (case, side, storage, prepared) in enumerate(runners):
             what = f"{case.name}: {side} ({prepared.way})"
@@ -201,9 +235,9 @@ class Session:
                 race.timings.append(
                     self.timing(case.name, str(case), side, prepared.way, seconds[index], **details)
                 )
-        old = {(t.case, t.work, t.storage): t.seconds for t in race.timings if t.side == BASELINE}
-        for new in race.ours:
-            if baseline := old.get((new.case, new.work, new.storage)):
+        times = {(t.side, t.case, t.work, t.storage): t.seconds for t in race.timings}
+        for new in (timing for timing in race.timings if timing.side in _BASELINES):
+            if baseline := times.get((_BASELINES[new.side], new.case, new.work, new.storage)):
                 self.against_baseline(new.case, new.storage, new.seconds, baseline)
         for first in race.timings[:1]:
             reading = [first.bytes * s for s in race.byte_seconds]
@@ -243,7 +277,9 @@ class Session:
         threads = self.options.threads
         python = os.environ.get(f"PAGEDKV_BENCH_{side.upper()}_PYTHON", sys.executable)
         environment = {} if side in self.builds else ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
-        worker = Worker(python, environment, self.options.baseline if side == BASELINE else None)
+        worker = Worker(
+            python, environment, self.options.baseline if side in _BASELINES.values() else None
+        )
         try:
             self.results.versions[side] = worker.call("load", source, threads)
         except BaseException:

@@ -48,16 +48,21 @@ pagedkv_add_suite(kernel_suite
   kernels/shapes_test.cpp
   kernels/splitting_test.cpp
 )
-pagedkv_add_test(kernel_tests $<TARGET_OBJECTS:kernel_suite>
+pagedkv_add_suite(cpu_kernel_suite
   kernels/balance_test.cpp
   kernels/cpu_test.cpp
+  kernels/decode_test.cpp
+  kernels/lookahead_test.cpp
   kernels/rows_test.cpp
   kernels/views_test.cpp
   ops/attention_test.cpp
   ops/ops_test.cpp
 )
-# For the schedule, which no public call shows.
-target_include_directories(kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+pagedkv_add_test(kernel_tests $<TARGET_OBJECTS:kernel_suite> $<TARGET_OBJECTS:cpu_kernel_suite>)
+option(PAGEDKV_EMULATE_AVX512 "Also run the kernel tests on an emulation of AVX-512" OFF)
+if(PAGEDKV_EMULATE_AVX512)
+  add_subdirectory(avx512)
+endif()
 
 pagedkv_add_suite(cache_suite
   cache/random_test.cpp

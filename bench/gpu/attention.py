@@ -5,11 +5,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from bench.case import Case, Data, Expected, Rotation
+from bench.estimate import ratio
 from bench.formats import HALVES
 from bench.gpu import ours, peers
 from bench.gpu.device import Device
 from bench.results import Timing
-from bench.session import OURS, Session, ratio
+from bench.session import OURS, Session
 from bench.side import Runner, Way
 
 _PEERS = {"pytorch": peers.pytorch, "flashinfer": peers.flashinfer}
@@ -99,7 +100,7 @@ def _judge(
     if decode:
         figure(
             "share of bandwidth",
-            mine.bytes * ratio(byte_seconds, mine.seconds),
+            ratio(byte_seconds, mine.seconds) * mine.bytes,
             unit="%",
             at_least=_DECODE_SHARE if targeted else None,
             against=f"a copy, at {1e-9 / statistics.median(byte_seconds):,.0f} GB/s",

@@ -7,8 +7,9 @@ import numpy as np
 import pagedkv
 from bench import machine, ours
 from bench.case import Case, Data, Rotation, relative_error
+from bench.estimate import ratio
 from bench.formats import HALVES, TOLERANCE
-from bench.session import OURS, Session, ratio, timed
+from bench.session import OURS, Session, timed
 
 _FORK = Case("fork", 32, 8, 128, (32768,))
 _PLAN = Case("plan", 8, 2, 128, (4096,) * 64)

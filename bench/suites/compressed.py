@@ -2,8 +2,9 @@
 
 from bench import ours
 from bench.case import Case
+from bench.estimate import ratio
 from bench.formats import COMPRESSED
-from bench.session import OURS, Session, ratio
+from bench.session import OURS, Session
 from bench.side import EIGHT_BIT
 from bench.suites.decode import A, B
 from bench.suites.prefill import CHUNK, PROMPT
@@ -12,9 +13,9 @@ _MOST_BITS = {"int8": 8.5, "float8_e4m3": 8, "float8_e5m2": 8, "int4": 5}
 # A format's speed in decoding: the format to beat, by how much, and the aim.
 _DECODE = {
     "int8": ("float16", 1.5, 1.8),
-    "float8_e4m3": ("float16", 1, None),
-    "float8_e5m2": ("float16", 1, None),
-    "int4": ("int8", 1, None),
+    "float8_e4m3": ("float16", 1.1, 1.4),
+    "float8_e5m2": ("float16", 1.1, 1.4),
+    "int4": ("int8", 1.2, 1.5),
 }
 _PREFILL = ("float16", 0.9, None)
 

@@ -9,12 +9,12 @@ B = Case("B", 32, 8, 128, (2048,) * 16)
 C = Case("C", 32, 32, 128, (4096,))
 D = Case("D", 9, 3, 64, (4096,))
 
-_GROUPED = Targets("bare read", share=0.72, aim=0.90, pytorch=2, fastest_peer=1.25)
+_GROUPED = Targets("bare read", share=0.82, aim=0.92, pytorch=2, fastest_peer=1.25)
 _TARGETS = {
     A: _GROUPED,
     B: _GROUPED,
-    C: Targets("bare read", share=0.85, aim=0.95, fastest_peer=1),
-    D: Targets("bare read", share=0.62, aim=0.80, fastest_peer=1.2),
+    C: Targets("bare read", share=0.90, aim=0.97, fastest_peer=1),
+    D: Targets("bare read", share=0.72, aim=0.85, fastest_peer=1.2),
 }
 
 

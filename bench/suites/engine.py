@@ -1,8 +1,9 @@
 """Attention on an engine's own blocks, planning included, against a `Cache` and the peers."""
 
 from bench.case import Case
+from bench.estimate import ratio
 from bench.formats import HALVES, TOLERANCE
-from bench.session import OPERATORS, OURS, Session, ratio
+from bench.session import OPERATORS, OURS, Session
 from bench.side import FLOAT
 from bench.suites.decode import A, B, D
 from bench.suites.prefill import CHUNK, PROMPT

@@ -10,8 +10,9 @@ import pagedkv
 from bench import machine, ours
 from bench.case import Array, Case, attention, random_values, relative_error
 from bench.compare import Targets, compare
+from bench.estimate import ratio
 from bench.formats import HALVES, TOLERANCE
-from bench.session import OURS, Session, ratio, timed
+from bench.session import OURS, Session, timed
 
 _WINDOW = 1024
 _TIE = 1.1  # Times within this factor count as the same.
@@ -137,4 +138,6 @@ def run(session: Session) -> None:
                 measure(session, format)
     for case in _LATENT:
         if session.wants(case.name, quick=case is _LATENT[0]):
-            compare(session, case, Targets("FMA peak", share=0.65, pytorch=1), session.peers())
+            share = 0.68 if case is _LATENT[0] else 0.65
+            targets = Targets("FMA peak", share=share, aim=0.85, pytorch=1)
+            compare(session, case, targets, session.peers())

@@ -12,8 +12,9 @@ import numpy as np
 import pagedkv
 from bench import machine, ours
 from bench.case import Case, Data, relative_error
+from bench.estimate import ratio
 from bench.formats import TOLERANCE
-from bench.session import OURS, Session, ratio, timed
+from bench.session import OURS, Session, timed
 
 _SAVED = Case("save-load", 32, 8, 128, (4096,), depth=16)
 _STORED = Case("store-decode", 9, 3, 64, (4096,), depth=30)

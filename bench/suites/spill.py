@@ -13,8 +13,9 @@ import numpy as np
 import pagedkv
 from bench import ours
 from bench.case import Case, Data
+from bench.estimate import ratio
 from bench.formats import TOLERANCE
-from bench.session import Session, ratio, timed
+from bench.session import Session, timed
 
 _CASE = Case("spill", 32, 8, 128, (16384,), depth=16)
 _CHUNK = 512

@@ -3,9 +3,11 @@
 import itertools
 
 from bench.case import Case
-from bench.session import OURS, Session, ratio
+from bench.estimate import ratio
+from bench.session import OURS, Session
 
 _FLAT = 1.15  # What time per key may grow by for ten times the keys, or an uneven batch.
+_TARGETS = {("context-131", "float16"): {"at_least": 0.55, "aim": 0.70}}
 
 _AXES = {
     "group": [Case(f"group-{g}", 4 * g, 4, 128, (4096,)) for g in (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)],
@@ -25,7 +27,14 @@ def _axis(session: Session, axis: str, cases: list[Case], format: str) -> None:
     race = session.race([(case, OURS, format) for case in cases])
     for timing in race.ours:
         share = race.share_of_roofline(timing)
-        session.figure(timing.case, format, "share of roofline", share, unit="%")
+        session.figure(
+            timing.case,
+            format,
+            "share of roofline",
+            share,
+            unit="%",
+            **_TARGETS.get((timing.case, format), {}),
+        )
     neighbours = list(itertools.pairwise(race.ours))
     against_first = [(race.ours[0], other) for other in race.ours[1:]]
     pairs = {"context": neighbours, "batch": neighbours, "ragged": against_first}

@@ -18,13 +18,16 @@ pagedkv_add_sources(
 )
 
 # Highway compiles these once for each instruction set, so they cannot be joined with others.
-target_sources(pagedkv_objects PRIVATE
+set(highway_sources
   cpu/attention/row_tiles.cpp
   cpu/attention/task.cpp
   cpu/attention/tiles.cpp
   cpu/formats/rows.cpp
   cpu/ops/move_kernels.cpp
 )
+list(TRANSFORM highway_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+target_sources(pagedkv_objects PRIVATE ${highway_sources})
+set_target_properties(pagedkv_objects PROPERTIES HIGHWAY_SOURCES "${highway_sources}")
 # The tiles keep their sums in registers only if the loops over them are unrolled whole.
 if(NOT PAGEDKV_SANITIZE)
   set_source_files_properties(cpu/attention/row_tiles.cpp cpu/attention/tiles.cpp

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/cpu/attention/schedule.h"
+#include "backend/cpu/attention/shares.h"
 
 namespace pagedkv {
 namespace {
@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kKvHeads = 8;
 constexpr int64_t kHeadsPerKv = 4;
 constexpr int64_t kPageSize = 32;
+constexpr int64_t kThreads = 64;
 
 AttentionPlan causal_plan(int64_t sequences, int64_t past, int64_t fresh) {
   AttentionPlan plan;
@@ -36,9 +37,16 @@ AttentionPlan causal_plan(int64_t sequences, int64_t past, int64_t fresh) {
 /// Load is counted here, as the query-key pairs that a task must compute.
 double balance(int64_t sequences, int64_t past, int64_t fresh) {
   const AttentionPlan plan = causal_plan(sequences, past, fresh);
-  std::array<int64_t, 64> loads{};
+  std::array<int64_t, kThreads> loads{};
   int64_t total = 0;
-  for (const cpu::Job& job : cpu::Schedule(plan, kKvHeads, kHeadsPerKv).jobs) {
+  const cpu::Schedule schedule(plan, kKvHeads, kHeadsPerKv, {.in_turn = 32});
+  cpu::ShareQueue queue(schedule, kThreads);
+  std::array<cpu::Share, kThreads> shares{};
+  while (true) {
+    const auto thread = std::ranges::min_element(loads) - loads.begin();
+    const cpu::Share& share = shares[thread] = queue.claim(shares[thread]);
+    if (share.job == nullptr) break;
+    const cpu::Job& job = *share.job;
     int64_t pairs = 0;
     for (const int32_t token : job.tokens) {
       for (const Span& span : job.spans) {
@@ -46,8 +54,8 @@ double balance(int64_t sequences, int64_t past, int64_t fresh) {
         pairs += std::clamp<int64_t>(reach, 0, span.count);
       }
     }
-    for (int64_t head = 0; head < kKvHeads; ++head) *std::ranges::min_element(loads) += pairs;
-    total += pairs * kKvHeads;
+    loads[thread] += pairs * share.heads.count;
+    total += pairs * share.heads.count;
   }
   EXPECT_EQ(total, sequences * kKvHeads * (fresh * past + fresh * (fresh + 1) / 2));
   const double share = static_cast<double>(total) / static_cast<double>(loads.size()) /
@@ -60,6 +68,29 @@ TEST(Balance, OneLongDecode) { EXPECT_GT(balance(1, 16384, 1), 0.9); }
 TEST(Balance, ManyShortDecodes) { EXPECT_GT(balance(16, 2048, 1), 0.9); }
 TEST(Balance, CausalPrefill) { EXPECT_GT(balance(1, 0, 2048), 0.9); }
 TEST(Balance, ChunkOntoALongContext) { EXPECT_GT(balance(1, 8192, 512), 0.9); }
+
+/// The heads of each share, when two threads claim them by turns.
+std::vector<int64_t> shares_of_two(int64_t past, int64_t machine_threads) {
+  const AttentionPlan plan = causal_plan(1, past, 1);
+  const cpu::Schedule schedule(plan, kKvHeads, kHeadsPerKv, {.in_turn = 32});
+  cpu::ShareQueue queue(schedule, machine_threads);
+  std::array<cpu::Share, 2> shares{};
+  std::vector<int64_t> heads;
+  for (size_t i = 0; (shares[i] = queue.claim(shares[i])).job != nullptr; i ^= 1) {
+    heads.push_back(shares[i].heads.count);
+  }
+  return heads;
+}
+
+TEST(Shares, ShrinkTowardsTheEnd) {
+  EXPECT_EQ(shares_of_two(4095, 2), (std::vector<int64_t>{8, 8, 8, 4, 2, 1, 1}));
+}
+TEST(Shares, GrowWhenFewOfAMachinesThreadsTakePart) {
+  EXPECT_EQ(shares_of_two(4095, 64), (std::vector<int64_t>{1, 1, 2, 2, 2, 4, 4, 8, 4, 2, 1, 1}));
+}
+TEST(Shares, OfAShortContextAreEven) {
+  EXPECT_EQ(shares_of_two(130, 2), (std::vector<int64_t>{4, 4}));
+}
 
 }  // namespace
 }  // namespace pagedkv

@@ -12,8 +12,9 @@ import reference
 from bench import report
 from bench.case import Case, Data, Rotation
 from bench.compare import Targets, compare
+from bench.estimate import ratio
 from bench.results import Figure, Results
-from bench.session import BASELINE, OURS, Options, Session, ratio
+from bench.session import BASELINE, OURS, Options, Session
 from bench.suites import engine, quality, scale
 
 TINY = Case("tiny", 4, 2, 32, (96, 96), new=3, shared=40)
@@ -122,7 +123,8 @@ def test_attention_is_raced_against_the_baseline(with_slow_baseline):
     assert [timing.side for timing in race.timings] == [OURS, BASELINE]
     ours, baseline = (timing.seconds for timing in race.timings)
     (figure,) = with_slow_baseline.results.figures
-    assert (figure.measure, figure.value) == ("speed over the baseline", ratio(baseline, ours))
+    assert figure.measure == "speed over the baseline"
+    assert figure.value == ratio(baseline, ours).value
     assert with_slow_baseline.results.versions == {OURS: pagedkv.__version__, BASELINE: "slowed"}
 
 
@@ -175,6 +177,46 @@ def test_the_page_gets_each_figure_with_its_verdict(tmp_path):
     assert "| A | float16 | share | 70% | ≥ 72% | NO |" in text
     assert "| B | float16 | growth | 1.05x | ≤ 1.1x | yes |" in text
     assert text.startswith("above") and text.endswith("below") and "stale" not in text
+
+
+@pytest.mark.parametrize(
+    ("rounds", "ends"), [(6, (1, 6)), (9, (2, 8)), (20, (6, 15)), (100, (40, 61))]
+)
+def test_an_interval_has_the_ranks_of_the_sign_test_tables(rounds, ends):
+    estimate = ratio(range(rounds, 0, -1), [1] * rounds)
+    assert (estimate.low, estimate.high) == ends
+
+
+def test_rounds_go_on_until_the_ratio_is_precise():
+    def rounds(noise):
+        draw = np.random.default_rng(0).normal
+        sides = {"a": lambda: 1.0, "b": lambda: draw(2, noise)}
+        seconds = Session(Options()).interleave(sides, most=201)
+        return len(seconds["a"]), ratio(seconds["b"], seconds["a"]).reach <= 0.02
+
+    assert rounds(0.001) == (6, True)
+    count, precise = rounds(0.1)
+    assert 6 < count < 201 and precise
+    assert rounds(0.6) == (201, False)
+
+
+def test_a_figure_says_how_sure_it_is(tmp_path):
+    session = Session(Options())
+    session.suite = "decode"
+    for case, samples in {
+        "clear": [1.19, 1.2, 1.2, 1.2, 1.2, 1.21],
+        "close": [0.99, 1.01, 1.01, 1.01, 1.01, 1.02],
+        "wide": [0.5, 0.8, 0.8, 0.8, 0.8, 0.9],
+        "few": [1.2] * 5,
+    }.items():
+        session.figure(case, "", "speed", ratio(samples, [1] * len(samples)), at_least=1)
+    session.results.save(tmp_path / "run.json")
+    text = " ".join(report.render(Results.load(tmp_path / "run.json")).split())
+    assert "clear speed 1.2x 1.19x to 1.21x ≥ 1x yes close" in text
+    assert "close speed 1.01x 0.99x to 1.02x ≥ 1x yes? wide" in text
+    assert "wide speed 0.8x 0.5x to 0.9x, noisy ≥ 1x NO few" in text
+    assert "few speed 1.2x noisy ≥ 1x yes? 3 of 4" in text
+    assert "NOISY: 2 of 4 figures" in text
 
 
 def test_the_rival_roundings_follow_their_rules():

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from bench.case import Array
-from bench.session import OURS, Session, ratio
+from bench.estimate import ratio
+from bench.session import OURS, Session
 from bench.worker import Worker
 
 _SIDE = "engines_llama"

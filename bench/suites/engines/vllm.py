@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.case import relative_error
+from bench.estimate import ratio
 from bench.formats import TOLERANCE
-from bench.session import OURS, Session, ratio
+from bench.session import OURS, Session
 from bench.worker import SideAbsentError, SideError, Worker
 
 _SIDE = "engines_vllm"

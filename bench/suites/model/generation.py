@@ -11,8 +11,9 @@ import transformers
 
 import pagedkv.transformers
 from bench.case import Array, relative_error
+from bench.estimate import ratio
 from bench.formats import TOLERANCE
-from bench.session import OURS, Session, ratio, timed
+from bench.session import OURS, Session, timed
 
 _PROMPT = 4096
 _QUICK_PROMPT = 256  # Enough to see that it works; no target applies.

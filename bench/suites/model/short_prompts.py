@@ -9,7 +9,8 @@ import torch
 
 import pagedkv.transformers
 from bench.case import Array, relative_error
-from bench.session import OURS, Session, ratio, timed
+from bench.estimate import ratio
+from bench.session import OURS, Session, timed
 from bench.suites.model import generation
 
 _PROMPT = 12

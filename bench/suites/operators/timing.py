@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from bench.session import OURS, Session, ratio, timed
+from bench.estimate import ratio
+from bench.session import OURS, Session, timed
 from bench.suites.operators.workloads import BYTES, Workload, make_workload
 
 

@@ -4,7 +4,8 @@ import functools
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from bench.session import BASELINE, OURS, Session, ratio
+from bench.estimate import ratio
+from bench.session import BASELINE, OURS, Session
 from bench.suites.scale import workloads
 from bench.suites.scale.workloads import CALLS, CHAIN_TOKENS, PAGE, PROMPT_PAGES
 from bench.worker import Worker

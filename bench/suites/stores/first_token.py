@@ -17,7 +17,8 @@ import torch
 import pagedkv
 import pagedkv.transformers
 from bench.case import Array, relative_error
-from bench.session import OURS, Session, ratio
+from bench.estimate import ratio
+from bench.session import OURS, Session
 from bench.suites.model import generation
 
 _COMPUTING = "computing"

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "backend/cpu/formats/assembly-inl.h"
 #include "backend/cpu/formats/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,27 +24,6 @@ inline constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 3
 
 /// The most rows in a tile: 6 x 2 vectors of sums, 2 of B and 2 broadcasts fill 16 registers.
 inline constexpr int kTileRows = 6;
-
-/// Keeps a tile's additions in their order, each in its sum's own register. Left to itself,
-/// GCC regroups them and runs out of x86's 16.
-template <class V>
-HWY_INLINE V in_register(V sum) {
-#if HWY_ARCH_X86
-  asm volatile("" : "+v"(sum.raw));
-#endif
-  return sum;
-}
-
-/// Adds in place. GCC would otherwise move a tile's sums from one register to another, and spill.
-HWY_INLINE void add_product(VF a, VF b, VF& sum) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  auto raw = sum.raw;
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
-  sum.raw = raw;
-#else
-  sum = in_register(hn::MulAdd(a, b, sum));
-#endif
-}
 
 /// One half of the panel whose even and odd elements these are.
 HWY_INLINE VF interleaved(VF even, VF odd, int half) {
@@ -109,9 +89,8 @@ struct IntegerTile {
       Sum& odd = sums[i + 1];
 #if HWY_ARCH_X86
       if constexpr (kVnni) {
-        // Highway offers this only with a dozen later extensions, which the first VNNI chips lack.
-        asm("vpdpwssd %2, %1, %0" : "+v"(even.first.raw) : "v"(a.raw), "v"(b[i].raw));
-        asm("vpdpwssd %2, %1, %0" : "+v"(odd.first.raw) : "v"(a.raw), "v"(b[i + 1].raw));
+        add_pairs_with_vnni(a, b[i], even.first);
+        add_pairs_with_vnni(a, b[i + 1], odd.first);
       } else {
         // Two multiplications and then two additions spread best over the vector units.
         const auto first = in_register(hn::WidenMulPairwiseAdd(DI(), a, b[i]));
