@@ -110,10 +110,10 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
                          auto& ahead) {
   const int64_t dim = product.dim;
   const std::byte* keys[kKeys];
-  VF sums[kKeys][kRows];
+  VF sums[kKeys * kRows];
+  for (VF& sum : sums) sum = hn::Zero(DF());
   for (int k = 0; k < kKeys; ++k) {
     keys[k] = rows[k] + head_offset;
-    for (VF& sum : sums[k]) sum = hn::Zero(DF());
   }
   const auto add = [&](int64_t channel, const auto& load_key) HWY_ATTR {
     const auto load_query = [&](int r) HWY_ATTR {
@@ -126,14 +126,16 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
       for (int r = 0; r < kRows; ++r) held[r] = load_query(r);
       for (int k = 0; k < kKeys; ++k) {
         const VF key = load_key(k);
-        for (int r = 0; r < kRows; ++r) add_product(held[r], key, sums[k][r]);
+        for (int r = 0; r < kRows; ++r)
+          sums[k * kRows + r] = add_product(held[r], key, sums[k * kRows + r]);
       }
     } else {
       VF held[kKeys];
       for (int k = 0; k < kKeys; ++k) held[k] = load_key(k);
       for (int r = 0; r < kRows; ++r) {
         const VF query = load_query(r);
-        for (int k = 0; k < kKeys; ++k) add_product(query, held[k], sums[k][r]);
+        for (int k = 0; k < kKeys; ++k)
+          sums[k * kRows + r] = add_product(query, held[k], sums[k * kRows + r]);
       }
     }
   };
@@ -155,7 +157,8 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
     ahead.end_round();
   }
   for (int k = 0; k < kKeys; k += 2) {
-    for (int r = 0; r < kRows; ++r) pairs[k / 2][r] = fold<float>(sums[k][r], sums[k + 1][r]);
+    for (int r = 0; r < kRows; ++r)
+      pairs[k / 2][r] = fold<float>(sums[k * kRows + r], sums[(k + 1) * kRows + r]);
   }
 }
 
@@ -164,7 +167,8 @@ struct Scores {
   static void run(const RowProduct& given, const Tiles& tiles) {
     const RowProduct product = given;  // A copy that stores cannot change stays in registers.
     const int64_t head_offset = tiles.head_offset;
-    constexpr int kKeys = kRows * (kKeysPerTile + 1) < kRegisters ? kKeysPerTile : 2;
+    constexpr int kKeys =
+        kRows * (kKeysPerTile + 1) + R::kSpareRegisters < kRegisters ? kKeysPerTile : 2;
     constexpr int kRound = kKeys == 2 ? 4 : 2;
     const int64_t rounds = kKeysPerTile / kKeys * ceil_div(product.dim, kRound * kLanes);
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
@@ -193,16 +197,15 @@ template <class R, int kRows, int kVectors, class Load>
 HWY_INLINE void add_tile(const RowProduct& product, int64_t row, int64_t channel,
                          const Load& load) {
   const float* weights = product.scores + row * kScoreStride;
-  VF sums[kRows][kVectors];
-  for (auto& vectors : sums) {
-    for (VF& sum : vectors) sum = hn::Zero(DF());
-  }
+  VF sums[kRows * kVectors];
+  for (VF& sum : sums) sum = hn::Zero(DF());
   const auto add = [&](int64_t i) HWY_ATTR {
     VF values[kVectors];
     for (int v = 0; v < kVectors; ++v) values[v] = load(product.rows[i], v);
     for (int r = 0; r < kRows; ++r) {
       const VF weight = hn::Set(DF(), weights[r * kScoreStride + i]);
-      for (int v = 0; v < kVectors; ++v) add_product(weight, values[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v)
+        sums[r * kVectors + v] = add_product(weight, values[v], sums[r * kVectors + v]);
     }
   };
   // Small tiles take two values in a round, to halve the loop's overhead. Large ones would spill.
@@ -217,7 +220,7 @@ HWY_INLINE void add_tile(const RowProduct& product, int64_t row, int64_t channel
   for (int r = 0; r < kRows; ++r) {
     for (int v = 0; v < kVectors; ++v) {
       float* to = product.channels + (row + r) * product.channel_stride + channel + v * kLanes;
-      hn::StoreU(hn::Add(sums[r][v], hn::LoadU(DF(), to)), DF(), to);
+      hn::StoreU(hn::Add(sums[r * kVectors + v], hn::LoadU(DF(), to)), DF(), to);
     }
   }
 }

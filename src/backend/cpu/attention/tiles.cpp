@@ -55,8 +55,7 @@ class Tile {
   /// would spill.
   static constexpr int kRound = kRows * kVectors <= 8 || F::kBuffered ? 4 : F::kStepsPerRow;
 
-  HWY_INLINE explicit Tile(int64_t a_stride) {
-    for (int r = 0; r < kRows; ++r) row_offsets_[r] = r * a_stride;
+  HWY_INLINE explicit Tile(int64_t a_stride) : a_stride_(a_stride) {
     for (auto& bank : sums_) {
       for (auto& vectors : bank) {
         for (auto& sum : vectors) sum = F::zero();
@@ -73,12 +72,14 @@ class Tile {
       loaded[v] = Loader::load(b + v / 2 * next_panel, v % 2, step % F::kStepsPerRow);
     }
     for (int r = 0; r < kRows; ++r) {
-      F::add_products(F::broadcast(a + row_offsets_[r] + step), loaded, sums_[step % kBanks][r]);
+      F::add_products(F::broadcast(a + r * a_stride_ + step), loaded, sums_[step % kBanks][r]);
     }
   }
 
   HWY_INLINE void store(const Product& product, int64_t row, int64_t vector) const {
     const DF d;
+    // Any index that is not a constant would keep all the sums in memory.
+#pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
       typename F::Sum sums[kVectors];
       for (int v = 0; v < kVectors; ++v) {
@@ -87,12 +88,14 @@ class Tile {
       }
       RoundedRow rounded{};
       if (F::kInteger && product.accumulate) rounded = product.rounded[row + r];
+#pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         float* to = product.c + (row + r) * product.c_stride + (vector + v) * kLanes;
         VF sum = F::result(&sums[v & -2], v % 2);
         if (product.accumulate) {
-          if (F::kInteger)
+          if constexpr (F::kInteger) {
             sum = hn::MulAdd(sum, hn::Set(d, rounded.unit), hn::Set(d, rounded.bias));
+          }
           sum = hn::Add(sum, hn::LoadU(d, to));
         }
         hn::StoreU(sum, d, to);
@@ -102,9 +105,9 @@ class Tile {
 
  private:
   // It takes eight sums to hide the latency of a float multiply-add. Fewer alternate in two banks.
-  static constexpr int kBanks = !F::kInteger && kRows * kVectors <= 6 ? 2 : 1;
+  static constexpr int kBanks = !F::kInteger && !F::kBuffered && kRows * kVectors <= 6 ? 2 : 1;
 
-  int64_t row_offsets_[kRows];
+  int64_t a_stride_;
   typename F::Sum sums_[kBanks][kRows][kVectors];
 };
 

@@ -23,21 +23,21 @@ HWY_INLINE V in_register(V sum) {
 }
 
 /// Adds in place. GCC would otherwise move a tile's sums from one register to another, and spill.
-HWY_INLINE void add_product(VF a, VF b, VF& sum) {
+HWY_INLINE VF add_product(VF a, VF b, VF sum) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  auto raw = sum.raw;
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
-  sum.raw = raw;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
 #else
-  sum = in_register(hn::MulAdd(a, b, sum));
+  return in_register(hn::MulAdd(a, b, sum));
 #endif
 }
 
 /// Adds the products of pairs of int16. Highway offers this instruction only with a dozen later
 /// extensions, which the first VNNI chips lack.
 template <class Words, class Sum>
-HWY_INLINE void add_pairs_with_vnni(Words a, Words b, Sum& sum) {
+HWY_INLINE Sum add_pairs_with_vnni(Words a, Words b, Sum sum) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
 }
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE

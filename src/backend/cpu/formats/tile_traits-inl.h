@@ -52,7 +52,7 @@ struct FloatTile {
   static HWY_INLINE Sum zero() { return hn::Zero(DF()); }
   template <int kCount>
   static HWY_INLINE void add_products(Vector a, const Vector (&b)[kCount], Sum (&sums)[kCount]) {
-    for (int i = 0; i < kCount; ++i) add_product(a, b[i], sums[i]);
+    for (int i = 0; i < kCount; ++i) sums[i] = add_product(a, b[i], sums[i]);
   }
   static HWY_INLINE VF result(const Sum* panel, int half) { return panel[half]; }
 };
@@ -89,8 +89,8 @@ struct IntegerTile {
       Sum& odd = sums[i + 1];
 #if HWY_ARCH_X86
       if constexpr (kVnni) {
-        add_pairs_with_vnni(a, b[i], even.first);
-        add_pairs_with_vnni(a, b[i + 1], odd.first);
+        even.first = add_pairs_with_vnni(a, b[i], even.first);
+        odd.first = add_pairs_with_vnni(a, b[i + 1], odd.first);
       } else {
         // Two multiplications and then two additions spread best over the vector units.
         const auto first = in_register(hn::WidenMulPairwiseAdd(DI(), a, b[i]));

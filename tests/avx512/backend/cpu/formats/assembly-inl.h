@@ -10,11 +10,11 @@ V in_register(V sum) {
   return sum;
 }
 
-inline void add_product(VF a, VF b, VF& sum) { sum = hn::MulAdd(a, b, sum); }
+inline VF add_product(VF a, VF b, VF sum) { return hn::MulAdd(a, b, sum); }
 
 template <class Words, class Sum>
-void add_pairs_with_vnni(Words a, Words b, Sum& sum) {
-  sum.raw = simde_mm512_dpwssd_epi32(sum.raw, a.raw, b.raw);
+Sum add_pairs_with_vnni(Words a, Words b, Sum sum) {
+  return {simde_mm512_dpwssd_epi32(sum.raw, a.raw, b.raw)};
 }
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
