@@ -120,13 +120,13 @@ class StreamedAccumulator final : public ValueAccumulator {
   RowPointers rows_;
 };
 
-/// Reads a float copy of each block.
+/// Reads a float copy of each block, in strips if the values lie so, and otherwise in rows.
 class StagedAccumulator final : public ValueAccumulator {
  public:
-  explicit StagedAccumulator(TaskState& task) : ValueAccumulator(task) {
+  explicit StagedAccumulator(TaskState& task) : ValueAccumulator(task), strips_(in_strips(plane_)) {
     multiply_ = task.staged;
-    row_bytes_ = 4 * task.staging.value_stride;
-    panel_bytes_ = 4 * kPanel;
+    row_bytes_ = 4 * (strips_ ? kPanel : task.staging.value_stride);
+    panel_bytes_ = 4 * kPanel * (strips_ ? task.staging.columns : 1);
   }
 
   [[nodiscard]] int64_t value_floats() const override {
@@ -136,7 +136,11 @@ class StagedAccumulator final : public ValueAccumulator {
   void start(const KeyBlock& block) override {
     if (task_.kv.latent) return;
     for (const Piece& piece : block.pieces()) {
-      stage_rows(plane_, piece, values, task_.staging.value_stride);
+      if (strips_) {
+        stage_strips(plane_, piece, values, panel_bytes_ / 4);
+      } else {
+        stage_rows(plane_, piece, values, task_.staging.value_stride);
+      }
     }
   }
 
@@ -148,6 +152,9 @@ class StagedAccumulator final : public ValueAccumulator {
                return Segment{copy + start * row_bytes_, start, stop - start};
              });
   }
+
+ private:
+  const bool strips_;
 };
 
 /// For integer values that interleave in pairs. Weights are rounded to int16, and meet the codes.

@@ -147,4 +147,12 @@ class Prefetcher {
   Lookahead::Cursor cursor_;
 };
 
+/// For a loop that does not prefetch.
+template <>
+class Prefetcher<0> {
+ public:
+  Prefetcher(Lookahead& /*lookahead*/, int64_t /*rounds*/) {}
+  void end_round() {}
+};
+
 }  // namespace pagedkv::cpu

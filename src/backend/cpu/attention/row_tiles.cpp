@@ -112,9 +112,7 @@ HWY_INLINE void dot_tile(const RowProduct& product, const float* queries,
   const std::byte* keys[kKeys];
   VF sums[kKeys * kRows];
   for (VF& sum : sums) sum = hn::Zero(DF());
-  for (int k = 0; k < kKeys; ++k) {
-    keys[k] = rows[k] + head_offset;
-  }
+  for (int k = 0; k < kKeys; ++k) keys[k] = rows[k] + head_offset;
   const auto add = [&](int64_t channel, const auto& load_key) HWY_ATTR {
     const auto load_query = [&](int r) HWY_ATTR {
       // GCC would otherwise load it again for each key.

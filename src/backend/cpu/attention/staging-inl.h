@@ -50,6 +50,13 @@ inline int64_t direct_rows(const PlaneView& plane) {
   return is_float8(plane.format) || plane.q8_0 ? kMaxDirectByteRows : kMaxDirectRows;
 }
 
+/// Whether float values lie as [panel of channels][slot][channel].
+inline bool in_strips(const PlaneView& values) {
+  const int64_t panel_bytes = code_bytes(values.format, kPanel);
+  return !is_integer(values.format) && values.scattered() && values.unit_bytes == panel_bytes &&
+         values.slot_stride == panel_bytes;
+}
+
 /// The most rows of one KV head for which the row tiles read `kv` in place. It is 0 if they cannot.
 inline int64_t streamed_rows(const KvView& kv) {
   const auto rows_for = [](const PlaneView& plane) -> int64_t {
@@ -124,10 +131,7 @@ struct Staging {
   /// Tiles must not load past the end of a row.
   static bool fits_tiles(const PlaneView& values) {
     if (is_integer(values.format)) return values.interleaved();
-    if (values.scattered()) {
-      const int64_t panel_bytes = code_bytes(values.format, kPanel);
-      return values.unit_bytes == panel_bytes && values.slot_stride == panel_bytes;
-    }
+    if (values.scattered()) return in_strips(values);
     return !values.q8_0 && !is_float8(values.format) && values.dim % kLanes == 0;
   }
 
@@ -181,6 +185,20 @@ inline void list_rows(const PlaneView& plane, const KeyBlock& block, RowPointers
 inline float unit_of(const Plane& plane) {
   return plane.scale *
          with_format(plane.format, [](auto format) { return Codec<format()>::kUnit; });
+}
+
+/// Converts values that are `in_strips`, to strips that are `stride` floats apart.
+inline void stage_strips(const PlaneView& plane, const Piece& piece, float* to, int64_t stride) {
+  const std::byte* codes = piece.in(plane) + plane.codes_at(piece.slot);
+  to += piece.column * kPanel;
+  with_format(plane.format, [&](auto format) HWY_ATTR {
+    if constexpr (!is_integer(format())) {
+      for (int64_t strip = 0; strip < plane.dim / kPanel; ++strip) {
+        Codec<format()>::stage(codes + strip * plane.unit_stride, nullptr, piece.count * kPanel,
+                               to + strip * stride);
+      }
+    }
+  });
 }
 
 /// Converts the rows of a plane that is not interleaved, each to its column's place in `to`.

@@ -72,7 +72,16 @@ class Tile {
       loaded[v] = Loader::load(b + v / 2 * next_panel, v % 2, step % F::kStepsPerRow);
     }
     for (int r = 0; r < kRows; ++r) {
-      F::add_products(F::broadcast(a + r * a_stride_ + step), loaded, sums_[step % kBanks][r]);
+      const auto factor = F::broadcast(a + r * a_stride_ + step);
+      auto& sums = sums_[step % kBanks][r];
+      if constexpr (kRound == 1 && !F::kInteger) {
+        // With a single step there is nothing to reorder, and assembly would cost two moves.
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] = in_register(hn::MulAdd(factor, loaded[v], sums[v]));
+        }
+      } else {
+        F::add_products(factor, loaded, sums);
+      }
     }
   }
 
@@ -130,9 +139,9 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
   Lookahead& lookahead = *product.lookahead;
   const auto rounds = static_cast<int64_t>(static_cast<uint64_t>(depth) / kRound);
 
+  if constexpr (kBurst) lookahead.keep_pace(tiles * rounds * kRoundBytes);
   for (int64_t row = 0; row < tiles * kRows; row += kRows) {
-    if constexpr (kBurst) lookahead.keep_pace(rounds * kRoundBytes);
-    Prefetcher<kRoundBytes> ahead(lookahead, kBurst ? 0 : rounds);
+    Prefetcher<kBurst ? 0 : kRoundBytes> ahead(lookahead, rounds);
     Tile<F, kRows, kVectors> tile(a_stride);
     [[maybe_unused]] Float16Buffer<F, kRound, kVectors> buffer;
     const auto* const first_a = static_cast<const typename F::Factor*>(product.a) + row * a_stride;
@@ -163,7 +172,7 @@ HWY_INLINE void multiply_tiles(const Product& product, int64_t tiles, int64_t ve
             tile.add(a, b + (step & -kSteps) * b_stride, next_panel, step);
           }
         }
-        if constexpr (!kBurst) ahead.end_round();
+        ahead.end_round();
       }
       if constexpr (kRound > kSteps) {
 #pragma GCC unroll 1

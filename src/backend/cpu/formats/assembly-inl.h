@@ -25,7 +25,7 @@ HWY_INLINE V in_register(V sum) {
 /// Adds in place. GCC would otherwise move a tile's sums from one register to another, and spill.
 HWY_INLINE VF add_product(VF a, VF b, VF sum) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   return sum;
 #else
   return in_register(hn::MulAdd(a, b, sum));
