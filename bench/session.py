@@ -208,7 +208,7 @@ class Session:
         def pairs(
             seconds: Mapping[int | str, list[float]],
         ) -> Iterable[tuple[int | str, int | str]]:
-            ours = [index for index, runner in enumerate(runners) if runner[1] == OURS]
+            ours = [index for index, runner in enumerate(runners) if runner[1] in _BASELINES]
             return itertools.product(ours, [fastest_read(seconds), "fma", *range(len(runners))])
 
         try:

@@ -27,10 +27,9 @@ struct PlaneView : Plane {
   // and only as backend/cpu/page_layout.h arranges it.
   int64_t panel = 1;
   int64_t unit_bytes = 0;
-  // If it is not 0, `panel` is 1 and yet a row is cut into units, which lie this far apart. A unit
-  // is whole elements of a float format, and a row is whole units. Only the CPU kernels take that.
-  // A cache also cuts interleaved integer values so. Each unit is then `slot_stride` bytes, and
-  // those of `panel` slots interleave within it.
+  // If it is not 0, a row is cut into equal parts, which lie this far apart. Only the CPU kernels
+  // take that. With a `panel` of 1, a part is one unit: whole elements of a float format. Otherwise
+  // it is `slot_stride` bytes, whose units interleave as above.
   int64_t unit_stride = 0;
   // [kv_head]: further factors of `scale`, or null. Only the CPU kernels take them.
   const float* head_scales = nullptr;

@@ -1,16 +1,18 @@
 // Decoding on the CPU, where a task takes several heads in turn and stores the new row itself.
 #include <array>
+#include <cmath>
+#include <limits>
 #include <memory>
+#include <random>
 #include <utility>
+#include <vector>
 
 #include "kernels/kernels.h"
 
 namespace pagedkv::test {
 namespace {
 
-using testing::Message;
-
-/// Its one thread takes every share, so they grow from a single head to the most.
+/// Its one thread takes every share, so on any machine they soon hold several heads.
 class OneByOne : public Executor {
  public:
   void parallel_for(size_t count, const std::function<void(size_t)>& task) override {
@@ -38,6 +40,48 @@ TEST_P(Kernels, TheHeadsThatShareATaskChangeNoBit) {
     SCOPED_TRACE(static_cast<int>(format));
     const Values alone = decoded(format, 0, std::make_shared<OneByOne>());
     EXPECT_TRUE(agree(decoded(format, 7, nullptr), alone));
+  }
+}
+
+TEST_P(Kernels, AnInfiniteValueChangesNoBitOfAnotherHead) {
+  constexpr int64_t kHeads = 7;
+  constexpr int64_t kDim = 32;
+  constexpr int64_t kPast = 100;
+  constexpr int64_t kNew = 8;
+  CacheOptions options = one_layer({kHeads, kHeads, kDim, Format::kFloat16}, 32);
+  options.executor = std::make_shared<OneByOne>();
+  Cache cache(options);
+  Sequence sequence = cache.sequence();
+  std::vector<float> rows(kPast * kHeads * kDim);
+  std::mt19937 random(1);
+  for (float& x : rows) x = std::normal_distribution<float>()(random);
+  const auto view = [](std::vector<float>& floats, int64_t tokens) {
+    return MutableTensorView(floats.data(), DType::kFloat32, {tokens, kHeads, kDim});
+  };
+  Step prompt = cache.step(std::array{Append{&sequence, kPast}});
+  prompt.write(0, view(rows, kPast), view(rows, kPast));
+  prompt.commit();
+  const auto draft = [&](std::vector<float> values) {
+    std::vector<float> out(kNew * kHeads * kDim);
+    cache.step(std::array{Append{&sequence, kNew}})
+        .attend(0, view(rows, kNew), view(rows, kNew), view(values, kNew), view(out, kNew));
+    return out;
+  };
+
+  const std::vector<float> clean = draft(rows);
+  for (int64_t bad = 0; bad < kHeads; ++bad) {
+    const int64_t place = ((kNew - 1) * kHeads + bad) * kDim;
+    std::vector<float> values = rows;
+    values[place] = std::numeric_limits<float>::infinity();
+    const std::vector<float> out = draft(values);
+    EXPECT_FALSE(std::isfinite(out[place]));
+    for (int64_t i = 0; i < std::ssize(out); ++i) {
+      if (i / kDim % kHeads != bad) {
+        ASSERT_EQ(out[i], clean[i]) << "at " << i << ", with an infinity in head " << bad;
+      } else if (i < place) {
+        ASSERT_NEAR(out[i], clean[i], 1e-5);
+      }
+    }
   }
 }
 

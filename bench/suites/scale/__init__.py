@@ -1,6 +1,7 @@
 """Whether the bookkeeping slows down as a cache, a chain of forks or a sequence grows."""
 
 import functools
+import itertools
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ def _measure(session: Session, workers: dict[str, Worker], case: str, sizes: _Si
         for size in labels:
             worker.call("run", "prepare", case, size)
             sides[build, size] = functools.partial(worker.call, "run", "sample", case, size)
-    seconds = session.interleave(sides)
+    seconds = session.interleave(sides, pairs=lambda keys: itertools.combinations(keys, 2))
     if not session.check(case, sum(w.call("run", "wrong_answers") for w in workers.values()), 0):
         return
     for (build, size), times in seconds.items():

@@ -44,8 +44,8 @@ HWY_INLINE void round_to_words(const float* from, int64_t count, float unit, flo
 template <int64_t kColumns>
 struct ColumnAffines {
   void load(const PlaneView& plane, const KeyBlock& block) {
-    if (block.keys != block.columns ||
-        block.columns % kPanel != 0) {  // Padding has weight 0, which must not meet a NaN.
+    // Padding has weight 0, which must not meet a NaN.
+    if (block.keys != block.columns || block.columns % kPanel != 0) {
       scales.fill(0);
       zeros.fill(0);
     }

@@ -37,7 +37,7 @@ struct JoinedRows {
   int64_t together = 0;  // It takes each block through all of them at once.
   int64_t in_turn = 0;   // It takes each block through one after the other.
 
-  auto operator<=>(const JoinedRows&) const = default;
+  auto operator<=>(const JoinedRows&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// The partial results of a token, which lie side by side. One that sees no key has none.

@@ -12,6 +12,8 @@ namespace pagedkv::cpu {
 struct HeadRange {
   int64_t first = 0;
   int64_t count = 0;
+
+  [[nodiscard]] int64_t stop() const { return first + count; }
 };
 
 /// What a thread takes at once: one job for some KV heads.

@@ -42,8 +42,8 @@ inline constexpr int64_t kStagedBytes = 128 * 1024;
 inline constexpr int64_t kMinColumns = 32;
 inline constexpr int64_t kMaxColumns = KeyBlock::kMaxColumns;
 
-// A job's first block is fetched with nothing to do, and its last is multiplied with nothing to
-// fetch. With fewer keys than this, smaller blocks are worth their overhead.
+// A thread's first block is fetched with nothing to do, and its last is multiplied with nothing to
+// fetch. In a job with fewer keys than this, smaller blocks are worth their overhead.
 inline constexpr int64_t kShortJobKeys = 512;
 
 inline int64_t direct_rows(const PlaneView& plane) {

@@ -120,13 +120,14 @@ class Task {
   }
 
   /// Whether a value that the token must not see may have reached its result. Such a value has
-  /// weight 0, which is enough unless it is infinite or NaN.
-  [[nodiscard]] bool may_be_tainted(int64_t index) const {
+  /// weight 0, which is enough unless it is infinite or NaN. Each KV head is judged by itself, so
+  /// that it does not matter which of them share a task.
+  [[nodiscard]] bool may_be_tainted(int64_t index, int64_t kv_head) const {
     if (!masked_) return false;
     VF poison = hn::Zero(DF());
     const int64_t dim = call_.kv.values.dim;
-    for (int64_t head = 0; head < heads_.count * group_; ++head) {
-      const int64_t row = row_of(index, head);
+    const int64_t first = first_row_of(index, kv_head);
+    for (int64_t row = first; row < first + group_; ++row) {
       for (int64_t i = 0; i < dim; i += kLanes) {
         const VF sum = hn::LoadN(DF(), sums_ + row * sum_stride_ + i, static_cast<size_t>(dim - i));
         poison = hn::Or(poison, hn::VecFromMask(DF(), hn::Not(hn::IsFinite(sum))));
@@ -135,11 +136,11 @@ class Task {
     return !hn::AllFalse(DF(), hn::MaskFromVec(poison));
   }
 
-  void finish(int64_t index, Part part) {
+  void finish(int64_t index, int64_t kv_head, Part part) {
     const int64_t dim = call_.kv.values.dim;
-    for (int64_t i = 0; i < heads_.count * group_; ++i) {
-      const int64_t row = row_of(index, i);
-      const int64_t head = heads_.first * group_ + i;
+    for (int64_t i = 0; i < group_; ++i) {
+      const int64_t row = first_row_of(index, kv_head) + i;
+      const int64_t head = kv_head * group_ + i;
       float* sums = sums_ + row * sum_stride_;
       const float total = hn::ReduceSum(DF(), hn::LoadU(DF(), totals_ + row * kLanes));
       if (part.merge == Part::kWhole) {
@@ -160,9 +161,9 @@ class Task {
   [[nodiscard]] int64_t query_head_of(int64_t row) const {
     return (heads_.first + row / head_rows_) * group_ + row % group_;
   }
-  /// The token and the query head are counted from the task's first.
-  [[nodiscard]] int64_t row_of(int64_t index, int64_t head) const {
-    return head / group_ * head_rows_ + index * group_ + head % group_;
+  /// `index` counts the task's tokens.
+  [[nodiscard]] int64_t first_row_of(int64_t index, int64_t kv_head) const {
+    return (kv_head - heads_.first) * head_rows_ + index * group_;
   }
 
   /// Names what to prefetch while `block` is multiplied for the last time.
@@ -293,19 +294,21 @@ Share run(const AttentionCall& call, ShareQueue& queue, const Share& share, Look
   Task task(call, job, job.tokens, share.heads, lookahead);
   task.attend(std::cref(claim_next));
   if (!next) claim_next();  // The walker found no key that a query sees.
-  std::vector<size_t> tainted;
-  for (size_t i = 0; i < job.tokens.size(); ++i) {
-    if (task.may_be_tainted(static_cast<int64_t>(i))) {
-      tainted.push_back(i);
-    } else {
-      task.finish(static_cast<int64_t>(i), job.parts[i]);
+  std::vector<std::pair<int64_t, int64_t>> tainted;
+  for (int64_t i = 0; i < std::ssize(job.tokens); ++i) {
+    for (int64_t head = share.heads.first; head < share.heads.stop(); ++head) {
+      if (task.may_be_tainted(i, head)) {
+        tainted.emplace_back(i, head);
+      } else {
+        task.finish(i, head, job.parts[i]);
+      }
     }
   }
   // A task for a single token loads only the keys that it sees.
-  for (const size_t i : tainted) {
-    Task alone(call, job, job.tokens.subspan(i, 1), share.heads, lookahead);
+  for (const auto& [i, head] : tainted) {
+    Task alone(call, job, job.tokens.subspan(i, 1), {head, 1}, lookahead);
     alone.attend([] {});
-    alone.finish(0, job.parts[i]);
+    alone.finish(0, head, job.parts[i]);
   }
   return *next;
 }
@@ -319,7 +322,7 @@ void work(const AttentionCall& call, ShareQueue& queue) {
     const Share done = std::exchange(share, run(call, queue, share, lookahead));
     for (const Part& part : done.job->parts) {
       if (part.merge == Part::kWhole) continue;
-      for (int64_t head = done.heads.first; head < done.heads.first + done.heads.count; ++head) {
+      for (int64_t head = done.heads.first; head < done.heads.stop(); ++head) {
         if (queue.completes(part.merge, head)) merge(call, call.merges[part.merge], head);
       }
     }
