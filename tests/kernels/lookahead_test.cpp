@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace pagedkv::cpu {
@@ -28,14 +29,15 @@ std::vector<uintptr_t> follow(Lookahead& lookahead, int64_t loops) {
   return lines;
 }
 
-TEST(Lookahead, AsksForEachLineOnceAndForFourPagesInTurn) {
-  for (const int64_t pages : {1, 2, 4, 8}) {
-    SCOPED_TRACE(pages);
+TEST(Lookahead, AsksForEachLineOnceAndForAPageOfEachStreamInTurn) {
+  for (const auto& [streams, pages] :
+       {std::pair(4, 1), {4, 2}, {4, 4}, {4, 8}, {2, 1}, {2, 2}, {2, 4}}) {
+    SCOPED_TRACE(testing::Message() << pages << " pages in " << streams << " streams");
     const auto start_of = [](int64_t page) { return (100 - 7 * page) * kPage; };
     Runs runs;
     for (int64_t page = 0; page < pages; ++page) runs.add(start_of(page), kPage);
     Lookahead lookahead;
-    lookahead.reset(Lookahead::kFullPace);
+    lookahead.reset(Lookahead::kFullPace, streams);
     lookahead.add(runs);
     for (const int64_t shift : {int64_t{0}, kPage}) {
       lookahead.repeat(shift);
@@ -47,7 +49,7 @@ TEST(Lookahead, AsksForEachLineOnceAndForFourPagesInTurn) {
       }
       const std::vector<uintptr_t> lines = follow(lookahead, std::ssize(expected) / kLoop);
       EXPECT_EQ(std::multiset(lines.begin(), lines.end()), expected);
-      for (int64_t page = 0; pages == 4 && page < pages; ++page) {
+      for (int64_t page = 0; pages == streams && page < pages; ++page) {
         EXPECT_EQ(lines[page], (start_of(page) + shift) / kCacheLine);
       }
     }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -48,6 +49,41 @@ TEST_P(CallersAttention, ReadsEachLayoutAndLeavesPaddingAlone) {
     const Values sums = lse.values();
     EXPECT_EQ(sums[0], -std::numeric_limits<double>::infinity());
     EXPECT_TRUE(agree(std::span(sums).subspan(1), Values{0, std::log(4.0), 9}, {1e-5}));
+  }
+}
+
+TEST_P(CallersAttention, AddsValuesWhoseTokensAreAKibibyteApart) {
+  constexpr int64_t kHeads = 8;
+  constexpr int64_t kDim = 64;
+  constexpr int64_t kSlots = 40;
+  Random random(1);
+  const int64_t block = 0;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    Tensor cache({1, kSlots, kHeads, kDim}, random.values(kSlots * kHeads * kDim), dtype);
+    const Values rows = cache.values();
+    for (int64_t group = 1; group <= 5; ++group) {
+      for (const int64_t keys : {1, 2, 3, 4, 5, 7, 39}) {
+        Tensor q({1, kHeads * group, kDim}, random.values(kHeads * group * kDim));
+        const Values queries = q.values();
+        Values expected(queries.size());
+        for (int64_t head = 0; head < kHeads * group; ++head) {
+          double total = 0;
+          for (int64_t key = 0; key < keys; ++key) {
+            const double* row = &rows[(key * kHeads + head / group) * kDim];
+            const double weight =
+                std::exp(std::inner_product(row, row + kDim, &queries[head * kDim], 0.0) / 8);
+            total += weight;
+            for (int64_t i = 0; i < kDim; ++i) expected[head * kDim + i] += weight * row[i];
+          }
+          for (int64_t i = 0; i < kDim; ++i) expected[head * kDim + i] /= total;
+        }
+        Tensor out({1, kHeads * group, kDim});
+        ops::paged_attention(ops::plan_attention(list({0, 1}), list({keys}),
+                                                 {&block, DType::kInt64, {1, 1}}, kSlots),
+                             q.view(), cache.view(), cache.view(), out.view());
+        EXPECT_TRUE(agree(out.values(), expected, {1e-5})) << group << " x " << keys;
+      }
+    }
   }
 }
 

@@ -109,6 +109,7 @@ class StreamedAccumulator final : public ValueAccumulator {
          .dim = plane_.dim,
          .heads = task_.kv.kv_heads,
          .head_stride = plane_.head_stride,
+         .slot_stride = plane_.slot_stride,
          .height = count / task_.kv.kv_heads,
          .channels = sums,
          .channel_stride = sum_stride(),

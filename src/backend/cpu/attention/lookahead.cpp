@@ -22,8 +22,10 @@ Lookahead::Lookahead() {
   idle_streams_.fill({reinterpret_cast<const std::byte*>(this), idle_streams_.data()});
 }
 
-void Lookahead::reset(int64_t pace) {
+void Lookahead::reset(int64_t pace, int streams) {
   pace_ = pace;
+  stream_count_ = streams;
+  ring_pace_ = pace * (kStreams / streams);
   band_count_ = 0;
   repeat(0);
 }
@@ -33,7 +35,7 @@ void Lookahead::add(const Runs& runs) {
   if (all.empty()) return;
   int64_t total = 0;
   for (const Runs::Run& run : all) total += static_cast<int64_t>(run.stop - run.start);
-  const int64_t length = round_up(total / kStreams, kCacheLine);
+  const int64_t length = round_up(total / stream_count_, kCacheLine);
 
   // The last run has no end, since the lines need not divide evenly among the streams.
   struct Place {
@@ -49,7 +51,16 @@ void Lookahead::add(const Runs& runs) {
     return Place{place.run, place.address + bytes};
   };
   std::array<Place, kStreams> places{{{all.data(), all[0].start}}};
-  for (int i = 1; i < kStreams; ++i) places[i] = after(places[i - 1], length);
+  for (int i = 1; i < kStreams; ++i) {
+    places[i] = i < stream_count_ ? after(places[i - 1], length) : places[i - stream_count_];
+  }
+
+  // Translating the addresses, and starting the hardware's own prefetcher, then overlap with work.
+  for (int i = 0; stream_count_ < kStreams && i < stream_count_; ++i) {
+    for (int64_t offset = 0; offset < 4 * kCacheLine; offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(places[i].address) + offset, 0, 2);
+    }
+  }
 
   for (int64_t left = length; left > 0 && band_count_ < bands_.size();) {
     Band& band = bands_[band_count_++];
@@ -71,12 +82,13 @@ void Lookahead::repeat(int64_t shift) {
 
 void Lookahead::fetch(int64_t bytes) {
   constexpr int64_t kRoundBytes = kStreams * kCacheLine;
+  const int64_t step = kCacheLine / stream_count_;
   while (bytes > 0 && (left_ > 0 || enter_next_band())) {
-    const int64_t rounds = ceil_div(std::min(bytes, left_ * kStreams), kRoundBytes);
+    const int64_t rounds = ceil_div(std::min(bytes, left_ * stream_count_), kRoundBytes);
     Cursor cursor = cursor_;
-    for (int64_t i = 0; i < rounds; ++i) cursor.prefetch<kStreams>(kCacheLine / kStreams);
+    for (int64_t i = 0; i < rounds; ++i) cursor.prefetch<kStreams>(step);
     cursor_ = cursor;
-    left_ -= rounds * kCacheLine;
+    left_ -= rounds * kStreams * step;
     bytes -= rounds * kRoundBytes;
   }
 }
@@ -98,7 +110,7 @@ bool Lookahead::reach_room(int64_t bytes) {
   for (int64_t fetched = 0; left_ < bytes && next_band_ < band_count_; enter_next_band()) {
     if (left_ <= 0) continue;
     fetched += left_;
-    fetch(left_ * kStreams);
+    fetch(left_ * stream_count_);
     if (fetched >= bytes) return false;
   }
   return left_ > 0;

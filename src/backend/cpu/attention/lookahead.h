@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "backend/cpu/attention/key_blocks.h"
 #include "base/cache_line.h"
@@ -36,14 +37,17 @@ class Runs {
 /// reads ahead in every stream that it sees, so several keep more bytes in flight than one.
 class Lookahead {
  public:
-  /// Two are slower for a single query head, and eight for a group.
+  /// In a cache's pages, two are slower for a single query head, and eight for a group.
   static constexpr int kStreams = 4;
+  /// Keys in rows are fetched in shorter runs, where starting more streams costs more than it
+  /// gains.
+  static constexpr int kRowStreams = 2;
   /// The bytes arrive just in time if `pace` of them are asked for with each `kFullPace` bytes that
   /// the micro-kernels load.
   static constexpr int64_t kFullPace = kCacheLine;
 
   /// The streams form a ring, so that a loop needs only one register for them all. Each is also
-  /// followed in memory by the three others, so that the loop seldom waits for a link.
+  /// followed in memory by the next three, so that the loop seldom waits for a link.
   struct Stream {
     const std::byte* start;
     const Stream* next;
@@ -68,8 +72,8 @@ class Lookahead {
   Lookahead(const Lookahead&) = delete;
   Lookahead& operator=(const Lookahead&) = delete;
 
-  /// Forgets all runs. `pace` is at most `kFullPace`.
-  void reset(int64_t pace);
+  /// Forgets all runs. `pace` is at most `kFullPace`, and `streams` divides `kStreams`.
+  void reset(int64_t pace, int streams = kStreams);
   /// These are fetched after all that were added before.
   void add(const Runs& runs);
   /// Starts over with the same runs, `shift` bytes from where they were added.
@@ -78,7 +82,8 @@ class Lookahead {
   /// The `Cursor::step` of a loop that prefetches once for each `bytes` that it loads.
   [[nodiscard]] int64_t step(int64_t bytes) const {
     constexpr int64_t kDivisor = kFullPace * kStreams;
-    return static_cast<int64_t>(static_cast<uint64_t>(pace_ * bytes + kDivisor - 1) / kDivisor);
+    return static_cast<int64_t>(static_cast<uint64_t>(ring_pace_ * bytes + kDivisor - 1) /
+                                kDivisor);
   }
 
   /// The cursor for a loop whose steps add up to `bytes`, which copies it and stores it back. The
@@ -112,6 +117,8 @@ class Lookahead {
   size_t next_band_ = 0;
   int64_t shift_ = 0;
   int64_t pace_ = 0;
+  int64_t stream_count_ = kStreams;
+  int64_t ring_pace_ = 0;  // Fewer streams stand in the ring repeatedly, and so advance faster.
 
   std::array<Stream, 2 * kStreams - 1> streams_;
   Cursor cursor_{};
@@ -145,6 +152,38 @@ class Prefetcher {
   int64_t step_;
   Lookahead::Cursor& shared_;
   Lookahead::Cursor cursor_;
+};
+
+/// The same for a `Lookahead` of two streams. It holds them in registers, for loops that already
+/// wait for their loads. Exactly `rounds` rounds must follow.
+template <int64_t kBytes>
+class RowPrefetcher {
+ public:
+  [[gnu::always_inline]] RowPrefetcher(Lookahead& lookahead, int64_t rounds) {
+    static_assert(Lookahead::kRowStreams == 2);
+    const int64_t step = lookahead.step(kBytes / kLines);
+    const int64_t count = rounds * kLines;
+    Lookahead::Cursor& cursor = lookahead.take(count * step);
+    next_ = cursor.stream[0].start + cursor.offset;
+    other_ = cursor.stream[1].start + cursor.offset + step;
+    stride_ = 2 * step;
+    cursor = {count % 2 == 0 ? cursor.stream : cursor.stream->next, cursor.offset + count * step};
+  }
+
+  [[gnu::always_inline]] void end_round() {
+    asm volatile("");
+    for (int i = 0; i < kLines; ++i) {
+      __builtin_prefetch(next_, 0, 2);
+      next_ = std::exchange(other_, next_ + stride_);
+    }
+  }
+
+ private:
+  static constexpr int kLines = (kBytes + kCacheLine - 1) / kCacheLine;
+
+  const std::byte* next_;
+  const std::byte* other_;
+  int64_t stride_;
 };
 
 /// For a loop that does not prefetch.

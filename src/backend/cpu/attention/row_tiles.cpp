@@ -168,13 +168,14 @@ struct Scores {
     constexpr int kKeys =
         kRows * (kKeysPerTile + 1) + R::kSpareRegisters < kRegisters ? kKeysPerTile : 2;
     constexpr int kRound = kKeys == 2 ? 4 : 2;
-    const int64_t rounds = kKeysPerTile / kKeys * ceil_div(product.dim, kRound * kLanes);
+    const int64_t rounds =
+        round_up(product.count, kKeysPerTile) / kKeys * ceil_div(product.dim, kRound * kLanes);
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
       const int64_t row = tiles.first_row + tile * kRows;
       const float* queries = product.channels + row * product.channel_stride;
       float* scores = product.scores + row * kScoreStride;
+      RowPrefetcher<kKeys * kRound * kLanes * R::kBytes> ahead(*product.lookahead, rounds);
       for (int64_t first = 0; first < product.count; first += kKeysPerTile) {
-        Prefetcher<kKeys * kRound * kLanes * R::kBytes> ahead(*product.lookahead, rounds);
         VF pairs[2][kRows];
 #pragma GCC unroll 2
         for (int k = 0; k < kKeysPerTile; k += kKeys) {
@@ -209,7 +210,7 @@ HWY_INLINE void add_tile(const RowProduct& product, int64_t row, int64_t channel
   // Small tiles take two values in a round, to halve the loop's overhead. Large ones would spill.
   constexpr int kRound = kVectors > 1 && kRows * kVectors <= 8 ? 2 : 1;
   const int64_t stop = product.count & -kRound;
-  Prefetcher<kRound * kVectors * kLanes * R::kBytes> ahead(*product.lookahead, stop / kRound);
+  RowPrefetcher<kRound * kVectors * kLanes * R::kBytes> ahead(*product.lookahead, stop / kRound);
   for (int64_t i = 0; i < stop; i += kRound) {
     for (int step = 0; step < kRound; ++step) add(i + step);
     ahead.end_round();
@@ -258,6 +259,56 @@ struct Sums {
   }
 };
 
+/// Channels in a round of `add_tokens`.
+constexpr int64_t kTokenRound = 4 * kLanes;
+
+/// Adds `kTokens` values from `first` on, for all heads, and so reads memory in order. The weights
+/// stay in registers, and the sums pass by.
+template <class R, int kRows, int kTokens>
+HWY_NOINLINE void add_tokens(const RowProduct& given, int64_t first) {
+  const RowProduct product = given;
+  RowPrefetcher<kTokens * kTokenRound * R::kBytes> ahead(*product.lookahead,
+                                                         product.heads * product.dim / kTokenRound);
+  for (int64_t head = 0; head < product.heads; ++head) {
+    const std::byte* rows[kTokens];
+    VF weights[kRows * kTokens];
+    for (int t = 0; t < kTokens; ++t) {
+      rows[t] = product.rows[first + t] + head * product.head_stride;
+      for (int r = 0; r < kRows; ++r) {
+        weights[r * kTokens + t] =
+            hn::Set(DF(), product.scores[(head * kRows + r) * kScoreStride + first + t]);
+      }
+    }
+    float* sums = product.channels + head * kRows * product.channel_stride;
+    for (int64_t done = 0; done < product.dim; done += kTokenRound) {
+#pragma GCC unroll 4
+      for (int64_t channel = done; channel < done + kTokenRound; channel += kLanes) {
+        VF values[kTokens];
+        for (int t = 0; t < kTokens; ++t) values[t] = R::one(rows[t], channel);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          float* to = sums + r * product.channel_stride + channel;
+          VF sum = hn::LoadU(DF(), to);
+          for (int t = 0; t < kTokens; ++t)
+            sum = add_product(weights[r * kTokens + t], values[t], sum);
+          hn::StoreU(sum, DF(), to);
+        }
+      }
+      ahead.end_round();
+    }
+  }
+}
+
+template <class R, int kRows>
+void add_token_by_token(const RowProduct& product) {
+  constexpr int kTokens = kRows <= 2 ? 4 : 3;
+  int64_t done = 0;
+  for (; done + kTokens <= product.count; done += kTokens)
+    add_tokens<R, kRows, kTokens>(product, done);
+  for (; done + 2 <= product.count; done += 2) add_tokens<R, kRows, 2>(product, done);
+  if (done < product.count) add_tokens<R, kRows, 1>(product, done);
+}
+
 using ByHeight = std::array<void (*)(const RowProduct&, const Tiles&), kTileRows>;
 
 /// Cuts the rows of each head into the fewest tiles, all about as tall.
@@ -282,19 +333,36 @@ void multiply_rows(const RowProduct& product) {
   for_each_head(product, kKernels);
 }
 
-template <template <class, int> class Kernel, Format kFormat>
-constexpr MultiplyRows kernel_for() {
-  if constexpr (is_integer(kFormat)) {
-    return nullptr;
-  } else {
-    return multiply_rows<Kernel, Reader<kFormat>>;
+/// If tokens lie a multiple of 1 KiB apart, the rows of one head fall into a few sets of L1. Tiles
+/// that go down them would then load each line from L2 twice.
+template <class R>
+void add_rows(const RowProduct& product) {
+  // Other formats and instruction sets are not known to gain.
+  if constexpr (HWY_TARGET == HWY_AVX2 && R::kBytes == 2) {
+    static constexpr MultiplyRows kByToken[] = {add_token_by_token<R, 1>, add_token_by_token<R, 2>,
+                                                add_token_by_token<R, 3>, add_token_by_token<R, 4>};
+    const bool collide =
+        product.slot_stride % 1024 == 0 && product.slot_stride > product.head_stride;
+    if (collide && product.height <= std::ssize(kByToken) && product.dim % kTokenRound == 0) {
+      return kByToken[product.height - 1](product);
+    }
+  }
+  multiply_rows<Sums, R>(product);
+}
+
+template <Format kFormat>
+constexpr void enter_format(RowTileKernels& kernels) {
+  if constexpr (!is_integer(kFormat)) {
+    kernels.score[static_cast<size_t>(kFormat)] = multiply_rows<Scores, Reader<kFormat>>;
+    kernels.add[static_cast<size_t>(kFormat)] = add_rows<Reader<kFormat>>;
   }
 }
 
 template <int... kLess>
 constexpr RowTileKernels row_tiles_for(std::integer_sequence<int, kLess...> /*formats*/) {
-  return {{multiply_rows<Scores, Q8Reader>, kernel_for<Scores, Format{kLess + 1}>()...},
-          {multiply_rows<Sums, Q8Reader>, kernel_for<Sums, Format{kLess + 1}>()...}};
+  RowTileKernels kernels{{multiply_rows<Scores, Q8Reader>}, {multiply_rows<Sums, Q8Reader>}};
+  (enter_format<Format{kLess + 1}>(kernels), ...);
+  return kernels;
 }
 
 }  // namespace

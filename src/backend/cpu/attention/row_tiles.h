@@ -23,6 +23,7 @@ struct RowProduct {
   int64_t dim = 0;                         // At least one vector.
   int64_t heads = 1;
   int64_t head_stride = 0;    // In bytes.
+  int64_t slot_stride = 0;    // Between the values of one page.
   int64_t height = 0;         // The rows of floats of each head. Those of the next head follow.
   float* channels = nullptr;  // The queries, or the sums.
   int64_t channel_stride = 0;

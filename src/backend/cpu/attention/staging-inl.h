@@ -36,6 +36,8 @@ inline constexpr int64_t kMaxStagedRows = 2 * kTileRows;
 inline constexpr int64_t kChunkRows = 3 * kPanel;
 // A block that is read in place has about four pages, one for each stream of the `Lookahead`.
 inline constexpr int64_t kDirectBytes = 64 * 1024;
+// Rows come one plane at a time, and a plane of few heads should still fit in L1.
+inline constexpr int64_t kStreamedBytes = 16 * 1024;
 // A converted block should leave most of L2 to the rows' queries and sums.
 inline constexpr int64_t kStagedBytes = 128 * 1024;
 // Blocks are a multiple of the first, the widest panel. Past the second, nothing more is gained.
@@ -87,7 +89,8 @@ struct Staging {
     const bool copied = keys || values;
     const int64_t column_bytes =
         (streamed ? heads : 1) * (key_bytes + (kv.latent ? 0 : value_bytes));
-    const int64_t fitting = (copied && !dots ? kStagedBytes : kDirectBytes) / column_bytes;
+    const int64_t direct_bytes = streamed && rows <= kTileRows ? kStreamedBytes : kDirectBytes;
+    const int64_t fitting = (copied && !dots ? kStagedBytes : direct_bytes) / column_bytes;
     const int64_t most = !copied && key_count < kShortJobKeys ? kMaxColumns / 2 : kMaxColumns;
     columns = std::clamp(round_up(fitting, kMinColumns), kMinColumns, most);
     max_columns = copied ? columns : std::min(columns + kMinColumns, kMaxColumns);

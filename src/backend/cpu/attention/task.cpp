@@ -168,7 +168,8 @@ class Task {
 
   /// Names what to prefetch while `block` is multiplied for the last time.
   void look_ahead_to(const KeyBlock& block, const KeyBlock& next) {
-    state_.lookahead.reset(state_.staging.pace);
+    state_.lookahead.reset(state_.staging.pace,
+                           state_.staging.dots ? Lookahead::kRowStreams : Lookahead::kStreams);
     if (!state_.staging.streamed) return look_ahead_to_head(first_turn_, next, state_.lookahead);
     // Blocks of several heads are large, so each plane is fetched while the other is multiplied.
     look_ahead_to_values(first_turn_, block, state_.lookahead);
