@@ -69,6 +69,13 @@ TEST(Balance, ManyShortDecodes) { EXPECT_GT(balance(16, 2048, 1), 0.9); }
 TEST(Balance, CausalPrefill) { EXPECT_GT(balance(1, 0, 2048), 0.9); }
 TEST(Balance, ChunkOntoALongContext) { EXPECT_GT(balance(1, 8192, 512), 0.9); }
 
+TEST(Jobs, OfStreamedKeysStayShortInALargeBatch) {
+  const AttentionPlan plan = causal_plan(128, 32767, 1);
+  const cpu::Schedule schedule(plan, kKvHeads, kHeadsPerKv, {.together = 32});
+  EXPECT_EQ(schedule.jobs.size(), 128 * 4);
+  for (const cpu::Job& job : schedule.jobs) ASSERT_EQ(job.keys, 8192);
+}
+
 /// The heads of each share, when two threads claim them by turns.
 std::vector<int64_t> shares_of_two(int64_t past, int64_t machine_threads) {
   const AttentionPlan plan = causal_plan(1, past, 1);

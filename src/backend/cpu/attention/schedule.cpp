@@ -22,6 +22,8 @@ constexpr int64_t kMinKeys = 1024;
 constexpr int64_t kJoinedStartKeys = 512;
 // Its partial results are as many times larger, so it cannot go much below this.
 constexpr int64_t kMinJoinedKeys = 128;
+// Streamed values may be added straight to a job's sums, whose rounding then grows with its keys.
+constexpr int64_t kMaxStreamedKeys = 8192;
 // With more heads, the keys and values of a block would not stay in L2.
 constexpr int64_t kMaxJoinedHeads = 32;
 // Heads that are taken in turn gain nothing past this many.
@@ -117,9 +119,10 @@ Schedule::Schedule(const AttentionPlan& plan, int64_t kv_head_count, int64_t hea
     const int64_t wanted = heads > 1 ? joined_cost : task_cost;
     const int64_t pieces = (heads * whole.keys * whole.cost_per_key + wanted / 2) / wanted;
     const int64_t most = whole.keys / (heads > 1 ? kMinJoinedKeys : kMinKeys);
+    const int64_t least = rows <= joined.together ? ceil_div(whole.keys, kMaxStreamedKeys) : 1;
     const bool in_turn = rows > joined.together && rows <= joined.in_turn;
     cut_keys(whole, heads, in_turn ? kMaxHeadsInTurn : heads,
-             std::max<int64_t>(1, std::min(pieces, most)), jobs);
+             std::max(least, std::min(pieces, most)), jobs);
     jobs.back().ends_with_own_key = ends_with_own_key(plan, whole);
   }
 
