@@ -45,6 +45,7 @@ pagedkv_add_suite(kernel_suite
   kernels/attention_test.cpp
   kernels/formats_test.cpp
   kernels/kernels.cpp
+  kernels/normalization_test.cpp
   kernels/shapes_test.cpp
   kernels/splitting_test.cpp
 )

@@ -49,8 +49,12 @@ struct Layer {
   std::optional<Rope> rope{};            ///< Without it, the caller has rotated q and k.
   bool latent = false;  ///< The value is the first `value_dim` of the key, stored once (MLA).
   /// Reads that earlier layer's pages, and takes no keys or values. What describes the stored
-  /// tokens (KV heads, sizes, formats, scales, `window`, `latent`, `rope`) must be the same.
+  /// tokens, which is every field but `query_heads`, must be the same.
   std::optional<int64_t> shares{};
+  /// For int8, int4 and FP8 keys: (key - center) / spread is what is rounded, after `rope`.
+  /// Attention and `read` undo it. Each is [kv_heads][head_dim], or empty for all 0 and all 1.
+  std::vector<float> key_center{};
+  std::vector<float> key_spread{};
 
   bool operator==(const Layer&) const = default;
 };

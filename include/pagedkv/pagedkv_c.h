@@ -111,8 +111,14 @@ typedef struct pagedkv_layer {
   int64_t latent;      ///< The value is the first `value_dim` of the key, stored once (MLA).
   int64_t has_shares;  ///< Whether `shares` is given, since 0 is a layer.
   /// Reads that earlier layer's pages, and takes no keys or values. What describes the stored
-  /// tokens (KV heads, sizes, formats, scales, `window`, `latent`, `rope`) must be the same.
+  /// tokens, which is every field but `query_heads`, must be the same.
   int64_t shares;
+  /// For int8, int4 and FP8 keys: (key - center) / spread is what is rounded, after `rope`.
+  /// Attention and reading undo it. Each is [kv_heads][head_dim], or NULL for all 0 and all 1.
+  const float* key_center;
+  int64_t key_center_count;
+  const float* key_spread;
+  int64_t key_spread_count;
 } pagedkv_layer;
 
 /// One recurrent tensor for each sequence.

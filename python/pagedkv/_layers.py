@@ -37,6 +37,21 @@ def _frozen(values: Any) -> Any:
     return tuple(values) if isinstance(values, Iterable) else values
 
 
+def _real_numbers(given: Any, name: str, shape: Any) -> Any:
+    """A list or a tensor as a NumPy array, which must have that shape."""
+    if _is_torch(given):
+        given = given.detach().cpu()
+        given = (given.double() if given.is_floating_point() else given).numpy()
+    values = None
+    with contextlib.suppress(ValueError):  # A ragged list.
+        values = np.asarray(given)
+    if values is None or values.dtype.kind not in "biuf":
+        raise InvalidArgument(f"{name} is {given!r:.60}; pass a tensor of real numbers")
+    if values.shape != shape:
+        raise InvalidArgument(f"{name} has shape {values.shape}; pass it with the shape {shape}")
+    return values
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rope:
     """Rotary position embedding, which the cache applies to queries and keys.
@@ -87,9 +102,13 @@ class Layer:
         rope: Has the cache rotate q and k. Without it, the caller has done so.
         latent: The value is the first `value_dim` of the key, and is stored once (MLA).
         shares: Reads that earlier layer's pages, and takes no keys or values.
+        key_center: [kv_heads, head_dim], for int8, int4 and FP8 keys. What is rounded is
+            (key - key_center) / key_spread, after `rope`. Attention and `read` undo it. It is
+            copied as float32, and is 0 by default.
+        key_spread: The same, positive, and 1 by default.
 
     Raises:
-        InvalidArgument: For a wrong type or an unknown format. `Cache` checks the rest.
+        InvalidArgument: For a wrong type or shape, or an unknown format. `Cache` checks the rest.
     """
 
     query_heads: int
@@ -104,6 +123,10 @@ class Layer:
     rope: Rope | None = None
     latent: bool = False
     shares: int | None = None
+    key_center: Any = field(default=None, repr=False)
+    key_spread: Any = field(default=None, repr=False)
+    _key_center_bytes: bytes = field(default=b"", init=False, repr=False, compare=False)
+    _key_spread_bytes: bytes = field(default=b"", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", _dtype_name(self.format))
@@ -111,6 +134,12 @@ class Layer:
         if not isinstance(self.rope, Rope | None):
             raise InvalidArgument(f"Layer: rope is {self.rope!r}; pass a pagedkv.Rope or None")
         _core.check_layer(self)
+        for name in ("key_center", "key_spread"):
+            if (given := getattr(self, name)) is not None:
+                shape = self.kv_heads, self.head_dim
+                values = _real_numbers(given, f"Layer: {name}", shape).astype(np.float32)
+                object.__setattr__(self, name, tuple(map(tuple, values.tolist())))
+                object.__setattr__(self, f"_{name}_bytes", values.tobytes())
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,19 +179,7 @@ class State:
             object.__setattr__(self, "_initial_bytes", self._encode_initial(name))
 
     def _encode_initial(self, dtype: str) -> bytes:
-        given = self.initial
-        if _is_torch(given):
-            given = given.detach().cpu()
-            given = (given.double() if given.is_floating_point() else given).numpy()
-        values = None
-        with contextlib.suppress(ValueError):  # A ragged list.
-            values = np.asarray(given)
-        if values is None or values.dtype.kind not in "biuf":
-            raise InvalidArgument(f"State: initial is {given!r:.60}; pass a tensor of real numbers")
-        if values.shape != self.shape:
-            raise InvalidArgument(
-                f"State: initial has shape {values.shape}; pass it with the shape {self.shape}"
-            )
+        values = _real_numbers(self.initial, "State: initial", self.shape)
         if dtype in _ONLY_IN_TORCH:
             import torch
 

@@ -50,6 +50,14 @@ std::vector<double> to_frequencies(nb::handle value, Argument argument) {
   return result;
 }
 
+/// The Python class has made them float32, since the packed operators convert a layer on every
+/// call.
+std::vector<float> to_channels(nb::handle value, Argument /*argument*/) {
+  const auto bytes = nb::cast<nb::bytes>(value);
+  const auto* floats = static_cast<const float*>(bytes.data());
+  return {floats, floats + bytes.size() / sizeof(float)};
+}
+
 }  // namespace
 
 Rope to_rope(nb::handle rope) {
@@ -75,7 +83,9 @@ Layer to_layer(nb::handle layer) {
           .window = fields.optional("window", to_int),
           .rope = fields.optional("rope", [](nb::handle rope, Argument) { return to_rope(rope); }),
           .latent = fields.get("latent", to_bool),
-          .shares = fields.optional("shares", to_int)};
+          .shares = fields.optional("shares", to_int),
+          .key_center = fields.get("_key_center_bytes", to_channels),
+          .key_spread = fields.get("_key_spread_bytes", to_channels)};
 }
 
 State to_state(nb::handle state) {

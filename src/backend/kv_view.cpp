@@ -17,6 +17,9 @@ KvView view_in_pages(const LayerSpec& layer, int64_t page_size, std::byte* memor
             .values = view(layer.latent ? layer.keys : layer.values, layer.values_offset),
             .latent = layer.latent};
   kv.values.dim = layer.values.dim;
+  if (!layer.key_center.empty()) {
+    kv.normalization = {layer.key_center.data(), layer.key_spread.data()};
+  }
   return kv;
 }
 

@@ -62,11 +62,25 @@ struct PlaneView : Plane {
   }
 };
 
+/// What is stored of a key is (key - center) / spread, channel by channel. Since
+/// q . key = (q * spread) . stored + q . center, attention changes each query and not the keys.
+struct KeyNormalization {
+  const float* center = nullptr;  // [kv_head][channel]. If it is null, keys are stored as they are.
+  const float* spread = nullptr;
+
+  [[nodiscard]] constexpr bool is_set() const { return center != nullptr; }
+  /// The same from `kv_head` on, for keys of `dim` channels.
+  [[nodiscard]] constexpr KeyNormalization head(int64_t kv_head, int64_t dim) const {
+    return {center + kv_head * dim, spread + kv_head * dim};
+  }
+};
+
 struct KvView {
   int64_t kv_heads = 0;
   PlaneView keys;
   PlaneView values;
   bool latent = false;  // `values` is `keys` with a smaller `dim`, so each row is read once.
+  KeyNormalization normalization{};  // In the memory of the device that attends.
 };
 
 /// The rest of a call to a device's `attend`. The caller has checked all of it.
@@ -83,6 +97,7 @@ struct AttendArguments {
 
 /// A layer as a `Cache` lays it out in `memory`, with each row in one piece. A head holds its keys
 /// and then its values, each with its `Affine`s first, so that it is one run for the memory system.
+/// The view's `normalization` points into `layer`.
 KvView view_in_pages(const LayerSpec& layer, int64_t page_size, std::byte* memory);
 
 }  // namespace pagedkv

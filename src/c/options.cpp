@@ -38,6 +38,13 @@ std::optional<Rope> to_rope(const pagedkv_rope* given) {
               .by_rank = rope.by_rank != 0};
 }
 
+std::vector<float> to_floats(const float* values, int64_t count, const char* name,
+                             const char* count_name) {
+  const auto floats = array(values, count, name);
+  check_counted(values, count, name, count_name);
+  return {floats.begin(), floats.end()};
+}
+
 State to_state(const pagedkv_state& state) {
   const auto shape = array(state.shape, state.ndim, "a state's shape");
   const auto initial =
@@ -68,7 +75,11 @@ Layer to_layer(const pagedkv_layer& layer) {
           .window = unless_zero(layer.window),
           .rope = to_rope(layer.rope),
           .latent = layer.latent != 0,
-          .shares = flagged(layer.has_shares, layer.shares, "shares")};
+          .shares = flagged(layer.has_shares, layer.shares, "shares"),
+          .key_center =
+              to_floats(layer.key_center, layer.key_center_count, "key_center", "key_center_count"),
+          .key_spread = to_floats(layer.key_spread, layer.key_spread_count, "key_spread",
+                                  "key_spread_count")};
 }
 
 CacheOptions to_cache_options(const pagedkv_cache_options* options) {

@@ -59,6 +59,30 @@ void resolve_scale(const std::string& where, const char* name, std::optional<flo
   plane.scale = *scale;
 }
 
+/// The values of a layer's `key_center` or `key_spread`, with `neutral` for all if none are given.
+std::vector<float> resolve_channels(const std::string& where, const char* name,
+                                    const std::vector<float>& given, float neutral, float least,
+                                    const LayerSpec& layer) {
+  // Kernels multiply queries by these, and the products must stay finite and normal.
+  constexpr float kMost = 1e10F;
+  const int64_t dim = layer.keys.dim;
+  if (given.empty()) return std::vector<float>(layer.kv_heads * dim, neutral);
+  require(is_integer(layer.keys.format) || is_float8(layer.keys.format), where, name,
+          " is for int8, int4 and FP8 keys, not ", layer.keys.format, "; leave it out");
+  require(std::ssize(given) == layer.kv_heads * dim, where, name, " has ", given.size(),
+          " values; give kv_heads x head_dim = ", layer.kv_heads * dim);
+  const auto fits = [&](float x) { return int{x >= least} & int{x <= kMost}; };
+  // The packed operators come here on every call. A loop with no early exit is vectorised.
+  int all_fit = 1;
+  for (const float x : given) all_fit &= fits(x);
+  if (all_fit == 0) {
+    const int64_t at = std::ranges::find_if_not(given, fits) - given.begin();
+    fail(where, name, " holds ", given[at], " for head ", at / dim, ", channel ", at % dim,
+         "; each must be from ", least, " to ", kMost);
+  }
+  return given;
+}
+
 void check_same_storage(const std::string& where, const LayerSpec& reader, const LayerSpec& owner,
                         bool same_window) {
   const auto same = [&](bool equal, const char* name) {
@@ -71,6 +95,8 @@ void check_same_storage(const std::string& where, const LayerSpec& reader, const
   same(reader.values.format == owner.values.format, "value_format");
   same(reader.keys.scale == owner.keys.scale, "key_scale");
   same(reader.values.scale == owner.values.scale, "value_scale");
+  same(reader.key_center == owner.key_center, "key_center");
+  same(reader.key_spread == owner.key_spread, "key_spread");
   same(reader.latent == owner.latent, "latent");
   same(same_window, "window");
   // Queries must turn as the stored keys did. `by_rank` leaves keys alone, so it may differ.
@@ -122,6 +148,10 @@ LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t pa
 
   resolve_scale(where, "key_scale", layer.key_scale, spec.keys);
   resolve_scale(where, "value_scale", layer.value_scale, spec.values);
+  if (!layer.key_center.empty() || !layer.key_spread.empty()) {
+    spec.key_center = resolve_channels(where, "key_center", layer.key_center, 0, -1e10F, spec);
+    spec.key_spread = resolve_channels(where, "key_spread", layer.key_spread, 1, 1e-10F, spec);
+  }
   if (is_integer(spec.keys.format)) {
     // The largest power of two that divides the key, and the value that is part of a latent one.
     // Values of their own have no huge channels to spread, and gain nothing.

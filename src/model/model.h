@@ -42,6 +42,9 @@ struct LayerSpec {
   Plane values;  // In a latent layer, the front of `keys`.
   bool latent = false;
   Rotation rotation;
+  // [kv_head][channel]: what is stored is (key - center) / spread. Both are empty, or neither.
+  std::vector<float> key_center;
+  std::vector<float> key_spread;
   size_t owner = 0;    // The layer that writes what this one reads: itself, unless it shares.
   size_t group = 0;    // Whose pages hold it.
   int64_t offset = 0;  // Bytes from the start of a page to the first head.

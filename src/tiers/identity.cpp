@@ -67,8 +67,16 @@ std::string describe_layer(const Model& model, size_t index, const std::optional
       .add("shares", layer.owner == index ? "none" : text_of(layer.owner))
       .add("window", window == kEndless ? "none" : text_of(window))
       .add("group", text_of(layer.group));
-  if (!rope) return words.add("rope", "none").text;
-  describe_rope(*rope, layer.rotation, words);
+  if (rope) {
+    describe_rope(*rope, layer.rotation, words);
+  } else {
+    words.add("rope", "none");
+  }
+  // A layer without them has no such words, and so keeps the records and keys that it had.
+  if (!layer.key_center.empty()) {
+    words.add("key_center", short_digest(bytes_of(layer.key_center)))
+        .add("key_spread", short_digest(bytes_of(layer.key_spread)));
+  }
   return words.text;
 }
 
@@ -86,14 +94,16 @@ std::string describe_state(const State& state) {
       .text;
 }
 
-/// The first words in which two descriptions differ.
+/// The first words in which two descriptions differ. One that has ended has "no" and the name.
 std::pair<std::string, std::string> first_difference(const std::string& a, const std::string& b) {
-  const size_t same = std::ranges::mismatch(a, b).in1 - a.begin();
-  const size_t start = same == 0 ? 0 : a.rfind(' ', same - 1) + 1;
-  const auto word = [&](const std::string& text) {
+  const std::string spaced = a + ' ';
+  const size_t same = std::ranges::mismatch(spaced, b + ' ').in1 - spaced.begin();
+  const size_t start = same == 0 ? 0 : spaced.rfind(' ', same - 1) + 1;
+  const auto word = [&](const std::string& text, const std::string& other) {
+    if (start > text.size()) return "no " + other.substr(start, other.find('=', start) - start);
     return text.substr(start, text.find(' ', start) - start);
   };
-  return {word(a), word(b)};
+  return {word(a, b), word(b, a)};
 }
 
 }  // namespace

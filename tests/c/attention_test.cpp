@@ -1,4 +1,6 @@
 // Layers, tensors and steps through the C interface.
+#include <pagedkv/ops_c.h>
+
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -102,6 +104,25 @@ TEST(CAttention, EachFormatRoundsAsItsNameSays) {
   const auto [keys, values] = stored(scaled, Values(kDim, 1e6));
   EXPECT_EQ(keys[0], 448 * 2);
   EXPECT_EQ(values[0], 448 * 4);
+}
+
+TEST(CAttention, KeyCenterAndSpreadApplyBeforeRounding) {
+  const std::vector<float> center(kDim, 1000);
+  const std::vector<float> spread(kDim, 4);
+  pagedkv_layer layer = plain_layer();
+  layer.format = PAGEDKV_FORMAT_FLOAT8_E4M3;
+  layer.key_center = center.data();
+  layer.key_spread = spread.data();
+  layer.key_center_count = layer.key_spread_count = kDim;
+  EXPECT_EQ(stored(layer, Values(kDim, 1005.6))[0][0], 1000 + 4 * 1.375);
+  EXPECT_EQ(stored(layer, Values(kDim, 1e6))[0][0], 1000 + 4 * 448);
+
+  int64_t bytes = 0;
+  layer.key_spread_count = 0;
+  EXPECT_EQ(pagedkv_ops_packed_bytes(&layer, 1, &bytes), PAGEDKV_INVALID_ARGUMENT);
+  EXPECT_STREQ(pagedkv_last_error(),
+               "pagedkv_ops_packed_bytes: key_spread is given, but "
+               "key_spread_count is 0; set both, or neither");
 }
 
 TEST(CAttention, RopeTurnsKeys) {

@@ -64,7 +64,7 @@ FIELD(rope, 40, int64_t, dim);
 FIELD(rope, 48, int64_t, interleaved);
 FIELD(rope, 56, int64_t, by_rank);
 
-STRUCT(layer, 96);
+STRUCT(layer, 128);
 FIELD(layer, 0, int64_t, struct_size);
 FIELD(layer, 8, int64_t, query_heads);
 FIELD(layer, 16, int64_t, kv_heads);
@@ -79,6 +79,10 @@ FIELD(layer, 64, const pagedkv_rope*, rope);
 FIELD(layer, 72, int64_t, latent);
 FIELD(layer, 80, int64_t, has_shares);
 FIELD(layer, 88, int64_t, shares);
+FIELD(layer, 96, const float*, key_center);
+FIELD(layer, 104, int64_t, key_center_count);
+FIELD(layer, 112, const float*, key_spread);
+FIELD(layer, 120, int64_t, key_spread_count);
 
 STRUCT(state, 40);
 FIELD(state, 0, int64_t, struct_size);

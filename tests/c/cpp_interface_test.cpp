@@ -46,7 +46,8 @@ STRUCT(Layer, FIELD(query_heads, int64_t), FIELD(kv_heads, int64_t), FIELD(head_
        FIELD(format, Format), FIELD(value_dim, optional<int64_t>),
        FIELD(value_format, optional<Format>), FIELD(key_scale, optional<float>),
        FIELD(value_scale, optional<float>), FIELD(window, optional<int64_t>),
-       FIELD(rope, optional<Rope>), FIELD(latent, bool), FIELD(shares, optional<int64_t>));
+       FIELD(rope, optional<Rope>), FIELD(latent, bool), FIELD(shares, optional<int64_t>),
+       FIELD(key_center, vector<float>), FIELD(key_spread, vector<float>));
 STRUCT(State, FIELD(shape, vector<int64_t>), FIELD(dtype, DType),
        FIELD(initial, vector<std::byte>));
 STRUCT(Spill, FIELD(directory, std::filesystem::path), FIELD(size, int64_t));

@@ -48,6 +48,16 @@ TEST(TensorCore, WidensEveryCode) {
   }
 }
 
+TEST(TensorCore, UndoesKeyCenterAndSpread) {
+  for (const Format format : {Format::kFloat8E4M3, Format::kInt8}) {
+    for (const int64_t dim : {64, 256, 576}) {
+      SCOPED_TRACE(testing::Message() << static_cast<int>(format) << ", " << dim);
+      decode_and_prefill(normalized(layer_of(format, dim)),
+                         {.scoring = {.softcap = 3.0F, .sink_logits = {1, -2, 3, 0.5}}});
+    }
+  }
+}
+
 TEST(TensorCore, TakesKeysAndValuesOfDifferentFormatsAndSizes) {
   decode_and_prefill({4, 2, 32, Format::kFloat16, 160, Format::kInt4});
   decode_and_prefill({4, 2, 128, Format::kInt4, 40, Format::kFloat16});

@@ -256,15 +256,6 @@ TEST_P(Kernels, StoredValuesDependOnNeitherChunksNorDraftsNorPages) {
   }
 }
 
-void expect_refused(const std::vector<Layer>& layers, const std::string& word) {
-  try {
-    const Cache cache({.layers = layers, .memory = kMiB});
-    ADD_FAILURE() << "a bad " << word << " was accepted";
-  } catch (const InvalidArgument& error) {
-    EXPECT_NE(std::string(error.what()).find(word), std::string::npos) << error.what();
-  }
-}
-
 TEST(Scales, BadOnesAreRefusedByName) {
   for (const auto& [scale, name] :
        {std::pair{&Layer::key_scale, "key_scale"}, {&Layer::value_scale, "value_scale"}}) {

@@ -20,4 +20,13 @@ void exercise(const CacheOptions& options, const Calls& calls) {
   harness.check(second);
 }
 
+void expect_refused(const std::vector<Layer>& layers, const std::string& word) {
+  try {
+    const Cache cache({.layers = layers, .memory = kMiB});
+    ADD_FAILURE() << "a bad " << word << " was accepted";
+  } catch (const InvalidArgument& error) {
+    EXPECT_NE(std::string(error.what()).find(word), std::string::npos) << error.what();
+  }
+}
+
 }  // namespace pagedkv::test

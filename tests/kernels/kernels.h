@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "support/harness.h"
 
@@ -21,5 +22,8 @@ class Kernels : public testing::TestWithParam<std::string> {
 
 /// A prefill, a step that mixes a decode with a chunk and a new prompt, a decode, and reads.
 void exercise(const CacheOptions& options, const Calls& calls = {});
+
+/// Expects that no cache can be made of `layers`, with `word` in the message.
+void expect_refused(const std::vector<Layer>& layers, const std::string& word);
 
 }  // namespace pagedkv::test

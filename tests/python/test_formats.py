@@ -1,5 +1,8 @@
 """The compressed formats through the Python interface."""
 
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -63,3 +66,40 @@ def test_a_bad_scale_is_refused_by_name(name):
             run(format="float8_e4m3", **{name: scale})
     with pytest.raises(pagedkv.InvalidArgument, match=name):
         run(format="int8", **{name: 2})
+
+
+@pytest.mark.parametrize(("format", "most"), [("int8", 0.02), ("float8_e4m3", 0.07), ("int4", 0.2)])
+def test_keys_with_huge_offsets_lose_no_more_than_others_once_centered(format, most):
+    q, k, v = np.random.default_rng(0).standard_normal((3, *SHAPE), np.float32)
+    center = np.zeros((2, 64))
+    center[0, [5, 30]], center[1, 50] = (500, -300), 460
+    k = (k + center).astype(np.float32)
+    exact, exact_lse = reference.attention(q, k, v)
+
+    def attend(**constants):
+        layer = pagedkv.Layer(query_heads=2, kv_heads=2, head_dim=64, format=format, **constants)
+        cache = pagedkv.Cache([layer], memory="8MiB")
+        with cache.step({cache.sequence(): len(q)}) as step:
+            out, lse = step.attend(0, q, k, v, return_lse=True)
+        return np.linalg.norm(out - exact) / np.linalg.norm(exact), lse
+
+    error, lse = attend(key_center=center)
+    assert error < most < attend()[0]
+    np.testing.assert_allclose(lse, exact_lse, atol=2 * most)
+
+
+@pytest.mark.parametrize("name", ["key_center", "key_spread"])
+def test_a_center_or_spread_is_copied_from_any_tensor_and_compared_by_value(name):
+    def layer(given):
+        return pagedkv.Layer(query_heads=2, kv_heads=2, head_dim=3, format="int8", **{name: given})
+
+    values = np.arange(1.0, 7).reshape(2, 3)
+    forms = values, values.tolist(), np.asfortranarray(values), torch.tensor(values).bfloat16()
+    layers = {layer(form) for form in forms}
+    values[0, 0] = 9
+    (only,) = layers
+    assert only != layer(values)
+    assert pickle.loads(pickle.dumps(only)) == dataclasses.replace(only) == only
+    for bad in (1.0, values.T, values.ravel(), [[1, 2, 3], [4]], "123456", values * 1j):
+        with pytest.raises(pagedkv.InvalidArgument, match=f"Layer: {name} "):
+            layer(bad)

@@ -25,6 +25,8 @@ def dirty_pool(rng, layer, blocks, block_size):
 
 def random_layer(rng, format):
     kv_heads, dim, latent = pick(rng, 1, 3), pick(rng, 1, 6, 40, 64, 128), rng.random() < 0.2
+    is_normalized = format in FORMATS[3:] and rng.random() < 0.5
+    center, spread = rng.uniform(0.5, 2, (2, kv_heads, dim)) if is_normalized else (None, None)
     return pagedkv.Layer(
         query_heads=kv_heads * pick(rng, 1, 4, 5),
         kv_heads=kv_heads,
@@ -35,6 +37,8 @@ def random_layer(rng, format):
         key_scale=0.5 if "float8" in format else None,
         window=pick(rng, None, None, 1, 50),
         latent=latent,
+        key_center=center,
+        key_spread=spread,
     )
 
 
@@ -82,6 +86,9 @@ def test_random_batches(format):
         rng = np.random.default_rng([seed, *format.encode()])
         batch = Batch(rng, pick(rng, 1, 7, 16, 32, 128))
         layer = pagedkv.Layer(query_heads=6, kv_heads=2, head_dim=32, format=format)
+        if format in FORMATS[3:] and seed % 2:
+            center, spread = rng.uniform(0.5, 1, (2, 2, 32))
+            layer = dataclasses.replace(layer, key_center=center - 0.75, key_spread=spread)
         k, v = rng.uniform(-1, 1, (2, len(batch.seen), 2, 32)).astype(np.float32)
         pool = dirty_pool(rng, layer, batch.blocks, batch.block_size)
         ops.write_packed(layer, k, v, pool, np.where(batch.seen, np.arange(len(k)), -1))

@@ -100,6 +100,10 @@ double score_error(const Layer& layer) {
   return kFloat32Sums + rope_step(layer) + (has_integer_codes(layer.format) ? kInt16Queries : 0);
 }
 
+bool is_normalized(const Layer& layer) {
+  return !layer.key_center.empty() || !layer.key_spread.empty();
+}
+
 double operand_spacing(const Layer& layer) {
   return spacing(layer.format == Format::kBFloat16 ? DType::kBFloat16 : DType::kFloat16);
 }
@@ -111,6 +115,8 @@ bool has_integer_codes(Format format) { return format == Format::kInt8 || format
 bool has_float8_codes(Format format) {
   return format == Format::kFloat8E4M3 || format == Format::kFloat8E5M2;
 }
+
+bool changes_keys(const Layer& layer) { return layer.rope || is_normalized(layer); }
 
 Encoding key_encoding(const Layer& layer) {
   const int64_t divided =
@@ -143,7 +149,7 @@ Tolerance lse_tolerance(const Layer& layer) {
 // Each channel of the query is off by half a spacing at most, and scores deviate by 2. The errors
 // of a score then deviate by less than half a spacing, so this allows over four deviations.
 double tensor_core_score_error(const Layer& layer) {
-  return layer.rope || has_integer_codes(layer.format) ? 2 * operand_spacing(layer) : 0;
+  return changes_keys(layer) || has_integer_codes(layer.format) ? 2 * operand_spacing(layer) : 0;
 }
 
 // Each weight is off by half a spacing at most, and values span 2.
@@ -151,13 +157,14 @@ double tensor_core_weight_error(const Layer& layer) { return operand_spacing(lay
 
 Tolerance key_tolerance(const Layer& layer, DType out) {
   if (has_integer_codes(layer.format)) return decoding_tolerance(layer, out);
+  if (is_normalized(layer)) return {kDecoding, spacing(out)};
   if (!layer.rope || has_float8_codes(layer.format)) return {};
   return {4 * spacing(DType::kFloat32), rope_step(layer) + spacing(out)};
 }
 
 Tolerance value_tolerance(const Layer& layer, DType out) {
   if (has_integer_codes(value_encoding(layer).format)) return decoding_tolerance(layer, out);
-  return {};
+  return layer.latent && is_normalized(layer) ? key_tolerance(layer, out) : Tolerance{};
 }
 
 }  // namespace pagedkv::test

@@ -17,6 +17,8 @@ inline constexpr std::array kFormats = {Format::kFloat32,    Format::kFloat16,  
 
 bool has_integer_codes(Format format);
 bool has_float8_codes(Format format);
+/// Whether the layer turns, centers or spreads its keys before it rounds them.
+bool changes_keys(const Layer& layer);
 
 struct Encoding {
   Format format = Format::kFloat32;
@@ -38,7 +40,8 @@ Tolerance lse_tolerance(const Layer& layer);
 /// What tensor cores add to those two, by rounding a turned query and the weights to 16 bits.
 double tensor_core_score_error(const Layer& layer);
 double tensor_core_weight_error(const Layer& layer);
-/// For what `read` returns. Zero, unless it takes arithmetic: RoPE or an integer format.
+/// For what `read` returns. Zero, unless it takes arithmetic: RoPE, a center, a spread or an
+/// integer format.
 Tolerance key_tolerance(const Layer& layer, DType out);
 Tolerance value_tolerance(const Layer& layer, DType out);
 

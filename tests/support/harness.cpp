@@ -94,6 +94,16 @@ std::vector<int64_t> join(std::vector<int64_t> head, const std::vector<int64_t>&
   return head;
 }
 
+Layer normalized(Layer layer) {
+  Random random(layer.head_dim);
+  for (int64_t i = 0; i < layer.kv_heads * layer.head_dim; ++i) {
+    const Values drawn = random.values(2, 0.5);
+    layer.key_center.push_back(static_cast<float>(drawn[0]));
+    layer.key_spread.push_back(static_cast<float>(std::exp2(drawn[1])));
+  }
+  return layer;
+}
+
 CacheOptions one_layer(const Layer& layer, int64_t page_size) {
   return on_test_device({.layers = {layer}, .memory = 64 * kMiB, .page_size = page_size});
 }

@@ -31,6 +31,9 @@ using Indexes = std::vector<int64_t>;
 std::vector<int64_t> iota(int64_t count, int64_t first = 0);
 std::vector<int64_t> join(std::vector<int64_t> head, const std::vector<int64_t>& tail);
 
+/// `layer` with a `key_center` and a `key_spread` that differ in every head and channel.
+Layer normalized(Layer layer);
+
 /// A roomy cache of one layer.
 CacheOptions one_layer(const Layer& layer, int64_t page_size = 16);
 

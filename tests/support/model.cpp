@@ -23,6 +23,21 @@ void rotate_heads(const Layer& layer, int64_t position, Values& heads) {
   }
 }
 
+/// Replaces one head of a key by what the layer keeps of it. Returns what `round_as_stored` does.
+double round_key(const Layer& layer, int64_t head, std::span<double> key) {
+  const auto constant = [&](const std::vector<float>& given, size_t channel, double neutral) {
+    return given.empty() ? neutral : given[head * layer.head_dim + channel];
+  };
+  for (size_t i = 0; i < key.size(); ++i) {
+    key[i] = (key[i] - constant(layer.key_center, i, 0)) / constant(layer.key_spread, i, 1);
+  }
+  const double margin = round_as_stored(key_encoding(layer), key);
+  for (size_t i = 0; i < key.size(); ++i) {
+    key[i] = key[i] * constant(layer.key_spread, i, 1) + constant(layer.key_center, i, 0);
+  }
+  return margin;
+}
+
 /// Softmax attention of one query head.
 void attend_head(const Layer& layer, int64_t head, std::span<const double> query,
                  const std::vector<const KeyValue*>& seen, const Scoring& scoring,
@@ -85,7 +100,7 @@ KeyValue as_stored(const Layer& layer, int64_t position, KeyValue given) {
   for (int64_t head = 0; head < layer.kv_heads; ++head) {
     const std::span<double> key = head_of(given.keys, head, layer.head_dim);
     const std::span<double> value = head_of(given.values, head, dim);
-    round_as_stored(key_encoding(layer), key);
+    round_key(layer, head, key);
     if (layer.latent) {
       std::ranges::copy(key.first(dim), value.begin());
     } else {
@@ -96,15 +111,16 @@ KeyValue as_stored(const Layer& layer, int64_t position, KeyValue given) {
 }
 
 bool is_near_a_tie(const Layer& layer, int64_t position, KeyValue given) {
-  const auto near = [&](const Encoding& encoding, Values& heads, int64_t dim) {
+  const auto near = [&](Values& heads, int64_t dim, const auto& round) {
     for (int64_t head = 0; head < std::ssize(heads) / dim; ++head) {
-      if (round_as_stored(encoding, head_of(heads, head, dim)) < 2e-6) return true;
+      if (round(head, head_of(heads, head, dim)) < 2e-6) return true;
     }
     return false;
   };
-  if (has_integer_codes(layer.format) || (has_float8_codes(layer.format) && layer.rope)) {
+  if (has_integer_codes(layer.format) || (has_float8_codes(layer.format) && changes_keys(layer))) {
     rotate_heads(layer, position, given.keys);
-    if (near(key_encoding(layer), given.keys, layer.head_dim)) return true;
+    const auto round = [&](int64_t head, auto key) { return round_key(layer, head, key); };
+    if (near(given.keys, layer.head_dim, round)) return true;
   } else if (layer.rope && layer.format != Format::kFloat32) {
     // Small elements have too many ties to avoid, and steps too fine to matter.
     constexpr double kRopeError = 4e-7;
@@ -116,7 +132,8 @@ bool is_near_a_tie(const Layer& layer, int64_t position, KeyValue given) {
     if (std::ranges::any_of(given.keys, is_tie)) return true;
   }
   const Encoding values = value_encoding(layer);
-  return has_integer_codes(values.format) && near(values, given.values, value_dim(layer));
+  const auto round = [&](int64_t /*head*/, auto value) { return round_as_stored(values, value); };
+  return has_integer_codes(values.format) && near(given.values, value_dim(layer), round);
 }
 
 ModelSequence::ModelSequence(const CacheOptions& options, const History& history)

@@ -48,6 +48,9 @@ class CpuBackend final : public Backend {
         rows.decode(plane, reinterpret_cast<std::byte*>(stored), row);
       };
       decode(kv.keys);
+      if (kv.normalization.is_set()) {
+        rows.denormalize(kv.normalization.head(head, kv.keys.dim), kv.keys.dim, 1, row);
+      }
       rows.store(row, kv.keys.dim, keys.dtype, address(keys, token, head), keys.strides[2]);
       if (!kv.latent) decode(kv.values);
       rows.store(row, kv.values.dim, values.dtype, address(values, token, head), values.strides[2]);

@@ -45,6 +45,9 @@ void NewRows::write(int64_t token, int64_t head, float* scratch) const {
   };
   rows.load(k.dtype, address(k, token, head), k.strides[2], kv.keys.dim, row);
   if (rotate) rotate(token, row);
+  if (kv.normalization.is_set()) {
+    rows.normalize(kv.normalization.head(head, kv.keys.dim), kv.keys.dim, row);
+  }
   put(kv.keys);
   if (v == nullptr) return;
   rows.load(v->dtype, address(*v, token, head), v->strides[2], kv.values.dim, row);

@@ -21,6 +21,7 @@ LayerLayout::LayerLayout(const KvView& kv, const RopeLayout& rotation)
     : keys(kv.keys),
       values(kv.latent ? kv.keys : kv.values),
       rope(rotation),
+      normalization(kv.normalization),
       kv_heads(static_cast<int32_t>(kv.kv_heads)),
       latent(kv.latent) {
   values.dim = static_cast<int32_t>(kv.values.dim);

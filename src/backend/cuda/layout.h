@@ -61,6 +61,7 @@ struct LayerLayout {
   PlaneLayout keys;
   PlaneLayout values;  // In a latent layer, `keys` with a smaller `dim`.
   RopeLayout rope;
+  KeyNormalization normalization;
   int32_t kv_heads;
   bool latent;
 };

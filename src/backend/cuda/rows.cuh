@@ -110,6 +110,39 @@ __device__ __forceinline__ void rotate(const RopeLayout& rope, int64_t position,
   __syncwarp();
 }
 
+__device__ __forceinline__ void normalize(const LayerLayout& layer, int kv_head, float* key) {
+  if (!layer.normalization.is_set()) return;
+  const KeyNormalization head = layer.normalization.head(kv_head, layer.keys.dim);
+  for (int i = lane_id(); i < layer.keys.dim; i += kWarp) {
+    key[i] = (key[i] - head.center[i]) / head.spread[i];
+  }
+  __syncwarp();
+}
+
+/// For the first `dim` channels of a weighted sum of stored keys. `weight` sums those weights.
+__device__ __forceinline__ void denormalize(const LayerLayout& layer, int kv_head, int dim,
+                                            float weight, float* row) {
+  if (!layer.normalization.is_set()) return;
+  const KeyNormalization head = layer.normalization.head(kv_head, layer.keys.dim);
+  for (int i = lane_id(); i < dim; i += kWarp) {
+    row[i] = fmaf(row[i], head.spread[i], weight * head.center[i]);
+  }
+  __syncwarp();
+}
+
+/// Makes a query fit for normalized keys, and returns what its dot products with them then lack.
+__device__ __forceinline__ float spread_query(const LayerLayout& layer, int kv_head, float* query) {
+  if (!layer.normalization.is_set()) return 0;
+  const KeyNormalization head = layer.normalization.head(kv_head, layer.keys.dim);
+  float lacking = 0;
+  for (int i = lane_id(); i < layer.keys.dim; i += kWarp) {
+    lacking = fmaf(query[i], head.center[i], lacking);
+    query[i] *= head.spread[i];
+  }
+  __syncwarp();
+  return sum_of_lanes(lacking);
+}
+
 /// Also scales by 1 / sqrt(`mix_block`), so that `mix` preserves dot products.
 __device__ __forceinline__ void apply_signs(const PlaneLayout& plane, float* row) {
   const float scale = 1 / sqrtf(static_cast<float>(plane.mix_block));

@@ -113,6 +113,7 @@ def test_the_identity_is_spelled_as_specified(tmp_path):
     given = pagedkv.Rope(frequencies=[1, 0.1], by_rank=True)
     layers = [layer("float8_e4m3", **scaled, shares=shares) for shares in (None, 0, 1)]
     layers += [layer("int4", head_dim=48, value_dim=40, latent=True, rope=given), layer()]
+    layers += [layer("int8", kv_heads=1, head_dim=2, key_center=[[3, -0.1]])]
     toy = Toy(layers, [*STATES, pagedkv.State((), "uint8")])
     toy.cache(model_id="é 100%\n").sequence().save(tmp_path / "a")
     with safe_open(tmp_path / "a", "np") as record:
@@ -130,7 +131,7 @@ def test_the_identity_is_spelled_as_specified(tmp_path):
         "sinks": "0",
         "recent": str(2**61),
         "model_id": "%c3%a9 100%25%0a",
-        "layers": "5",
+        "layers": "6",
         "layers.0": first.format("none"),
         "layers.1": first.format(0),
         "layers.2": first.format(0),
@@ -141,6 +142,10 @@ def test_the_identity_is_spelled_as_specified(tmp_path):
         "layers.4": "kv_heads=2 head_dim=32 query_heads=4 format=float16 value_dim=32"
         " value_format=float16 key_scale=1 value_scale=1 key_mix=1 latent=0 shares=none"
         " window=none group=1 rope=none",
+        "layers.5": "kv_heads=1 head_dim=2 query_heads=4 format=int8 value_dim=2 value_format=int8"
+        " key_scale=1 value_scale=1 key_mix=2 latent=0 shares=none window=none group=1 rope=none"
+        f" key_center={digest(struct.pack('<2f', 3, -0.1))}"
+        f" key_spread={digest(struct.pack('<2f', 1, 1))}",
         "states": "3",
         "states.0": "shape=[2,3] dtype=float32 initial=zeros",
         "states.1": f"shape=[3] dtype=int16 initial={digest(struct.pack('<3h', 1, 1, 1))}",

@@ -136,6 +136,7 @@ BASE = layer("float8_e4m3", rope=pagedkv.Rope())
         ({"value_format": "int8"}, "value_format="),
         ({"key_scale": 2.0}, "key_scale=1.*key_scale=2"),
         ({"value_scale": 0.5}, "value_scale=1.*value_scale=0.5"),
+        ({"key_center": np.ones((2, 32))}, "no key_center.*key_center=[0-9a-f]{32}"),
         ({"window": 100}, "window=none.*window=100"),
         ({"rope": None}, "rope=10000.*rope=none"),
         ({"rope": pagedkv.Rope(theta=500)}, "rope=10000.*rope=500"),
@@ -147,6 +148,21 @@ def test_another_layer_is_named(path, change, cause):
     toy.serve(toy.cache(), range(5))[0].save(path)
     with pytest.raises(pagedkv.BadRecord, match=f"layers.1 has .{cause}"):
         Toy([layer(), dataclasses.replace(BASE, **change)]).cache().load(path)
+
+
+def test_a_record_needs_the_center_and_spread_that_it_was_saved_with(path):
+    center, spread = np.random.default_rng(0).uniform(1, 2, (2, 2, 32))
+    toy = Toy([layer("int8", key_center=center, key_spread=spread)])
+    sequence, _ = toy.serve(toy.cache(), range(70))
+    sequence.save(path)
+    np.testing.assert_array_equal(toy.cache().load(path).read(0), sequence.read(0))
+    for constants, cause in [
+        ({}, "key_center=.*no key_center"),
+        ({"key_center": center}, "key_spread=.*key_spread="),
+        ({"key_center": -center, "key_spread": spread}, "key_center=.*key_center="),
+    ]:
+        with pytest.raises(pagedkv.BadRecord, match=f"layers.0 has .{cause}"):
+            Toy([layer("int8", **constants)]).cache().load(path)
 
 
 def test_another_model_is_named(path):

@@ -26,6 +26,7 @@ namespace pagedkv::cpu::HWY_NAMESPACE {
 inline void emit(const AttentionCall& call, int64_t token, int64_t head, float* sums, float maximum,
                  float total) {
   const bool empty = sees_nothing(call.plan.queries[token]);
+  const float total_of_keys = total;
   float factor = 1;
   if (call.sink_logits != nullptr && !empty) {
     const float sink = call.sink_logits[head] * kLog2E;
@@ -36,9 +37,14 @@ inline void emit(const AttentionCall& call, int64_t token, int64_t head, float* 
   }
   const int64_t dim = call.kv.values.dim;
   const MutableTensorView& out = call.with.out;
-  const float unit = unit_of(call.kv.values) * call.kv.values.head_scale(head / call.heads_per_kv);
+  const int64_t kv_head = head / call.heads_per_kv;
+  const float unit = unit_of(call.kv.values) * call.kv.values.head_scale(kv_head);
   scale_row(sums, dim, hn::Set(DF(), empty ? 0 : factor / total * unit));
   call.kernels.rows.unmix(call.kv.values, sums);
+  if (call.kv.latent && call.kv.normalization.is_set() && !empty) {
+    call.kernels.rows.denormalize(call.kv.normalization.head(kv_head, call.kv.keys.dim), dim,
+                                  total_of_keys * factor / total, sums);
+  }
   call.kernels.rows.store(sums, dim, out.dtype, address(out, token, head), out.strides[2]);
   if (call.with.lse) {
     *reinterpret_cast<float*>(address(*call.with.lse, token, head)) =

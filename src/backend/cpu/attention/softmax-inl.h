@@ -70,6 +70,11 @@ struct ScoreRow {
   float* scores;
   int64_t count;
 
+  void add(float offset) const {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      hn::StoreU(hn::Add(hn::LoadU(DF(), scores + i), hn::Set(DF(), offset)), DF(), scores + i);
+    }
+  }
   void multiply(float factor) const { scale_row(scores, count, hn::Set(DF(), factor)); }
   void tanh() const {
     for (int64_t i = 0; i < count; i += kLanes) {

@@ -73,6 +73,7 @@ class Task {
                     {&scorer_.extra, scorer_.extra_floats()},
                     {&scores_, round_up(chunk_rows_, kLanes) * kScoreStride},
                     {&maxima_, rows_},
+                    {&offsets_, rows_},
                     {&row_to_write_, writes() ? call.new_rows->scratch_floats() : 0},
                     {&totals_, rows_ * kLanes},
                     {&sums_, rows_ * sum_stride_},
@@ -80,6 +81,7 @@ class Task {
                     {&accumulator_.values, accumulator_.value_floats()}});
     if (call.kv.latent) accumulator_.values = scorer_.keys;
     std::fill_n(maxima_, rows_, kNoMaximum);
+    std::fill_n(offsets_, rows_, 0.0F);
     std::fill_n(totals_, rows_ * kLanes, 0.0F);
     std::fill_n(sums_, rows_ * sum_stride_, 0.0F);
   }
@@ -143,11 +145,12 @@ class Task {
       const int64_t head = kv_head * group_ + i;
       float* sums = sums_ + row * sum_stride_;
       const float total = hn::ReduceSum(DF(), hn::LoadU(DF(), totals_ + row * kLanes));
+      const float maximum = maxima_[row] + (scores_take_offsets() ? 0 : offsets_[row]);
       if (part.merge == Part::kWhole) {
-        emit(call_, tokens_[index], head, sums, maxima_[row], total);
+        emit(call_, tokens_[index], head, sums, maximum, total);
       } else {
         float* to = std::copy_n(sums, dim, call_.part(part.index, head));
-        to[0] = maxima_[row];
+        to[0] = maximum;
         to[1] = total;
       }
     }
@@ -155,6 +158,11 @@ class Task {
 
  private:
   [[nodiscard]] bool writes() const { return call_.new_rows != nullptr && job_.ends_with_own_key; }
+  /// A softmax ignores what is added to all its scores, so the offsets can wait for `finish`. Only
+  /// a soft cap needs them sooner.
+  [[nodiscard]] bool scores_take_offsets() const {
+    return call_.with.score.softcap > 0 && call_.kv.normalization.is_set();
+  }
   [[nodiscard]] const Query& query_of(int64_t row) const {
     return call_.plan.queries[tokens_[row % head_rows_ / group_]];
   }
@@ -202,11 +210,22 @@ class Task {
         call_.angles->rotate(*call_.rotation, token, position, rows, group_, stride);
       }
       for (int64_t i = 0; i < group_; ++i, rows += stride) {
+        if (call_.kv.normalization.is_set()) spread_query(row + i, head / group_, rows);
         call_.kernels.rows.mix(keys, rows);
         scale_row(rows, keys.dim, hn::Set(DF(), scale));
       }
     }
     scorer_.prepare_queries();
+  }
+
+  void spread_query(int64_t row, int64_t kv_head, float* query) {
+    const int64_t dim = call_.kv.keys.dim;
+    const float offset =
+        call_.with.score.factor() *
+        call_.kernels.rows.spread_query(call_.kv.normalization.head(kv_head, dim), dim, query);
+    // A `by_rank` query turns between runs of keys, and the scores so far lack its earlier offset.
+    if (!scores_take_offsets()) maxima_[row] += offsets_[row] - offset;
+    offsets_[row] = offset;
   }
 
   /// The whole panels in which these rows see something.
@@ -246,6 +265,7 @@ class Task {
     for (int64_t row = first; changes && row < first + count; ++row) {
       float* scores = scores_ + (row - first) * kScoreStride;
       ScoreRow computed{scores + columns.start, width};
+      if (scores_take_offsets()) computed.add(offsets_[row]);
       call_.with.score.apply(computed);
       if (call_.alibi_slopes != nullptr) {
         const float slope = call_.alibi_slopes[query_head_of(row)] * kLog2E;
@@ -280,6 +300,7 @@ class Task {
   float* scores_ = nullptr;
   float* row_to_write_ = nullptr;
   float* maxima_ = nullptr;
+  float* offsets_ = nullptr;  // What the keys' center adds to each score of a row.
   float* totals_ = nullptr;
   float* sums_ = nullptr;
 };

@@ -91,6 +91,31 @@ void unmix(const Plane& plane, float* row) {
   apply_signs(plane, row);
 }
 
+void normalize(KeyNormalization head, int64_t dim, float* key) {
+  for (int64_t i = 0; i < dim; ++i) key[i] = (key[i] - head.center[i]) / head.spread[i];
+}
+
+void denormalize(KeyNormalization head, int64_t dim, float weight, float* row) {
+  for (int64_t i = 0; i < dim; ++i) row[i] = row[i] * head.spread[i] + weight * head.center[i];
+}
+
+float spread_query(KeyNormalization head, int64_t dim, float* query) {
+  const DF d;
+  VF sum = hn::Zero(d);
+  int64_t i = 0;
+  for (; i + kLanes <= dim; i += kLanes) {
+    const VF channels = hn::LoadU(d, query + i);
+    sum = hn::MulAdd(channels, hn::LoadU(d, head.center + i), sum);
+    hn::StoreU(hn::Mul(channels, hn::LoadU(d, head.spread + i)), d, query + i);
+  }
+  float lacking = hn::ReduceSum(d, sum);
+  for (; i < dim; ++i) {
+    lacking += query[i] * head.center[i];
+    query[i] *= head.spread[i];
+  }
+  return lacking;
+}
+
 void encode(const Plane& plane, float* from, std::byte* row) {
   mix(plane, from);
   if (const float scale = plane.scale; scale != 1) {
@@ -112,7 +137,8 @@ void decode(const Plane& plane, const std::byte* row, float* to) {
 
 }  // namespace
 
-extern constexpr RowKernels kRows{load, store, encode, decode, mix, unmix};
+extern constexpr RowKernels kRows{load,  store,     encode,      decode,      mix,
+                                  unmix, normalize, denormalize, spread_query};
 
 }  // namespace pagedkv::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

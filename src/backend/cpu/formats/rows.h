@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/kv_view.h"
 #include "model/model.h"
 #include "pagedkv/tensor.h"
 
@@ -21,6 +22,13 @@ struct RowKernels {
   /// The rotation that the plane's rows get before they are rounded, and its inverse.
   void (*mix)(const Plane& plane, float* row);
   void (*unmix)(const Plane& plane, float* row);
+
+  /// These take one `KeyNormalization::head`. `denormalize` takes a weighted sum of stored rows,
+  /// and `weight` is the sum of those weights.
+  void (*normalize)(KeyNormalization head, int64_t dim, float* key);
+  void (*denormalize)(KeyNormalization head, int64_t dim, float weight, float* row);
+  /// Makes a query fit for normalized keys, and returns what its dot products with them then lack.
+  float (*spread_query)(KeyNormalization head, int64_t dim, float* query);
 };
 
 /// Scratch for a stored row of any format.

@@ -16,6 +16,7 @@ bool stores_pairs(const AttentionCall& call) {
   const Rows& out = call.out;
   const int64_t offsets = reinterpret_cast<intptr_t>(out.data) | out.token_stride | out.head_stride;
   const PlaneLayout& values = call.layer.values;
+  if (call.layer.latent && call.layer.normalization.is_set()) return false;
   return values.mix_block == 1 && values.dim % 2 == 0 && out.stride == 2 && offsets % 4 == 0;
 }
 

@@ -68,14 +68,19 @@ __device__ __forceinline__ void transform_scores(const AttentionCall& call, ForE
   call.score.apply(scores);
 }
 
-/// Treats a query as the job's keys were treated before they were stored.
-__device__ __forceinline__ void rotate_and_mix_query(const AttentionCall& call, const Job& job,
-                                                     int token, float* row) {
+/// Treats a query as the job's keys were treated before they were stored. Returns the offset that
+/// the keys' center adds to each of its scores. Only keys that are codes can have a center.
+template <bool kMayBeCodes = true>
+__device__ __forceinline__ float transform_query(const AttentionCall& call, const BlockRows& rows,
+                                                 int token, float* row) {
   if (const RopeLayout& rope = call.layer.rope; rope.pairs > 0) {
     const Query& query = call.queries[token];
-    rotate(rope, rope.by_rank ? query.rank(call.spans[job.first_span]) : query.position, row);
+    rotate(rope, rope.by_rank ? query.rank(call.spans[rows.job.first_span]) : query.position, row);
   }
+  const float offset =
+      kMayBeCodes ? spread_query(call.layer, rows.kv_head, row) * call.score_factor : 0;
   mix(call.layer.keys, row);
+  return offset;
 }
 
 /// Where a row's channels go, and the factor that they take there.
@@ -121,6 +126,7 @@ __device__ __forceinline__ void finish_row(const AttentionCall& call, JobToken e
     return;
   }
   unmix(call.layer.values, sums);
+  if (call.layer.latent) denormalize(call.layer, head / call.shape.heads_per_kv, dim, total, sums);
   store_row(sums, dim, target.factor, call.out, entry.token, head);
 }
 

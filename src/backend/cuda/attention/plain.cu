@@ -25,7 +25,7 @@ struct WeightedValue {
 
 constexpr int kValueListBytes = kWarps * kWarp * sizeof(WeightedValue);
 
-__device__ __forceinline__ float score(const AttentionCall& call, const float* query,
+__device__ __forceinline__ float score(const AttentionCall& call, const float* query, float offset,
                                        const StoredRow& key) {
   const PlaneLayout& keys = call.layer.keys;
   float dot = 0;
@@ -33,7 +33,8 @@ __device__ __forceinline__ float score(const AttentionCall& call, const float* q
     for (int i = 0; i < keys.dim; ++i)
       dot = fmaf(query[i], codec.decode(key.codes, i, key.affine), dot);
   });
-  float scaled = __fmul_rn(dot, call.score_factor);  // `RegisterScores::multiply` says why.
+  // It uses `__fmul_rn` for the reason that `RegisterScores::multiply` gives.
+  float scaled = __fmul_rn(dot, call.score_factor) + offset;
   transform_scores(call, [&](const auto& action) { action(scaled); });
   return scaled;
 }
@@ -49,7 +50,7 @@ __device__ __forceinline__ void attend_row(const AttentionCall& call, const Bloc
   const JobToken entry = rows.entry(call, row);
   for (int i = lane_id(); i < values.dim; i += kWarp) sums[i] = 0;
   load_row(call.q, entry.token, rows.head(row), key_dim, q);
-  rotate_and_mix_query(call, rows.job, entry.token, q);
+  const float offset = transform_query(call, rows, entry.token, q);
 
   float maximum = kNoMaximum;
   float total = 0;
@@ -64,7 +65,7 @@ __device__ __forceinline__ void attend_row(const AttentionCall& call, const Bloc
         sees(call.queries[entry.token], call.spans[place.key.span], place.key.index, call.queries);
     const unsigned lanes = __ballot_sync(kAllLanes, seen);
     if (lanes == 0) continue;
-    const float mine = seen ? score(call, q, stored(call.layer.keys)) : kHiddenScore;
+    const float mine = seen ? score(call, q, offset, stored(call.layer.keys)) : kHiddenScore;
     const float larger = fmaxf(maximum, max_of_lanes(mine));
     const float decay = ptx::exp2(maximum - larger);
     const float weight = ptx::exp2(mine - larger);

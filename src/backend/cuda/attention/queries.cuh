@@ -50,7 +50,7 @@ class QueryTile {
     ptx::wait_for_earlier_groups();
     auto* scales = shared_array<QueryScale>(layout_.scales);
     for (int row = thread_id(); row < layout_.rows; row += threads()) {
-      scales[row] = {call_.score_factor, 0};
+      scales[row] = {call_.score_factor, 0, 0};
     }
     __syncthreads();
     if (call_.q.dtype == kType && kOperands != Operands::kCodes && call_.layer.rope.pairs == 0) {
@@ -80,7 +80,8 @@ class QueryTile {
     const auto at = [&](int i) { return reinterpret_cast<std::byte*>(element(row, i)); };
     for (int i = lane_id(); i < dim; i += kWarp) floats[i] = load_float(call_.q.dtype, at(i));
     __syncwarp();
-    rotate_and_mix_query(call_, rows_.job, rows_.entry(call_, row).token, floats);
+    const float offset = transform_query<kOperands == Operands::kCodes>(
+        call_, rows_, rows_.entry(call_, row).token, floats);
     float largest = 0;
     for (int i = lane_id(); i < dim; i += kWarp) largest = fmaxf(largest, fabsf(floats[i]));
     largest = fminf(fmaxf(max_of_lanes(largest), 0x1p-100F), 0x1p100F);
@@ -94,7 +95,7 @@ class QueryTile {
       sum += load_float(kType, at(i));
     }
     __syncwarp();
-    return {unit * call_.score_factor, sum_of_lanes(sum) * unit * call_.score_factor};
+    return {unit * call_.score_factor, sum_of_lanes(sum) * unit * call_.score_factor, offset};
   }
 
   const AttentionCall& call_;

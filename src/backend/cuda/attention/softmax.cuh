@@ -71,7 +71,7 @@ class WarpSoftmax {
       score = __fmul_rn(score, query.unit);
       if constexpr (kCoded) {
         const Affine affine = centred(affines[key], tensor.key_centre);
-        score = fmaf(score, affine.scale, query.sum * affine.zero);
+        score = fmaf(score, affine.scale, fmaf(query.sum, affine.zero, query.offset));
       }
     });
     transform_scores(tensor.call, [&](const auto& action) {

@@ -55,10 +55,11 @@ struct TileHeader {
 };
 
 /// Turns the dot products of one query row into scores. Each is multiplied by `unit`, and a key's
-/// zero point adds `sum` times itself.
+/// zero point adds `sum` times itself. The keys' center adds `offset`.
 struct QueryScale {
   float unit;
   float sum;
+  float offset;
 };
 
 struct QueryLayout {

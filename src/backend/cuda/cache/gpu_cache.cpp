@@ -42,7 +42,10 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
       page_alignment(alignment_of_pages(described)),
       transfers(make_stream()) {
   std::vector<double> turns;
+  std::vector<float> constants;
   for (const LayerSpec& layer : model.layers) {
+    constants.insert(constants.end(), layer.key_center.begin(), layer.key_center.end());
+    constants.insert(constants.end(), layer.key_spread.begin(), layer.key_spread.end());
     for (const double radians : layer.rotation.frequencies) {
       turns.push_back(radians / (2 * std::numbers::pi));
     }
@@ -54,6 +57,7 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
   const std::vector<Stripe> stripes = list_stripes(model, memory.get());
   UploadList arrays;
   const auto turns_place = arrays.add(turns);
+  const auto constants_place = arrays.add(constants);
   const auto initial_place = arrays.add(initial);
   const auto stripes_place = arrays.add(stripes);
   const Upload& upload = tables.emplace(uploads, arrays, transfers.get());
@@ -62,12 +66,17 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
   pages = {memory.get(), upload[stripes_place], std::ssize(stripes)};
   initial_states = upload[initial_place];
   const double* next_turns = upload[turns_place];
+  const float* next_constants = upload[constants_place];
   for (const LayerSpec& layer : model.layers) {
     const Rotation& rotation = layer.rotation;
     const RopeLayout rope{next_turns, static_cast<int32_t>(rotation.frequencies.size()),
                           static_cast<int32_t>(rotation.first), rotation.interleaved,
                           rotation.by_rank};
     views.push_back(view_in_pages(layer, model.page_size, memory.get()));
+    if (const size_t count = layer.key_center.size(); count > 0) {
+      views.back().normalization = {next_constants, next_constants + count};
+      next_constants += 2 * count;
+    }
     layers.emplace_back(views.back(), rope);
     next_turns += rope.pairs;
   }

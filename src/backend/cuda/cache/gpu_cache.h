@@ -25,7 +25,7 @@ struct GpuCache {
   const int64_t page_alignment;  // The address of every page is a multiple of this.
   const OwnedStream transfers;   // For copies to and from the host.
   UploadPool uploads;
-  std::optional<Upload> tables;     // The frequencies, stripes and initial states.
+  std::optional<Upload> tables;     // The layers' constants, the stripes and initial states.
   std::vector<KvView> views;        // [layer]
   std::vector<LayerLayout> layers;  // The same, with their rotations, for the kernels of pages.h.
   Pages pages;

@@ -42,7 +42,10 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   const PlaneLayout& plane = mine.is_key ? layer.keys : layer.values;
   float* row = shared_array<float>() + warp_id() * row_floats(layer);
   load_row(mine.is_key ? rows.keys : rows.values, mine.token, mine.head, plane.dim, row);
-  if (mine.is_key) rotate(layer.rope, rows.positions[mine.token], row);
+  if (mine.is_key) {
+    rotate(layer.rope, rows.positions[mine.token], row);
+    normalize(layer, mine.head, row);
+  }
   encode_row(plane, rows.slots[mine.token], mine.head, row);
 }
 
@@ -53,6 +56,7 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(const __grid_constant_
   const PlaneLayout& plane = mine.is_key ? layer.keys : layer.values;
   float* row = shared_array<float>() + warp_id() * row_floats(layer);
   decode_row(plane, rows.slots[mine.token], mine.head, row);
+  if (mine.is_key || layer.latent) denormalize(layer, mine.head, plane.dim, 1, row);
   store_row(row, plane.dim, 1, mine.is_key ? rows.keys : rows.values, mine.token, mine.head);
 }
 
