@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends import cpu_attn
 
 import pagedkv
-from _pagedkv_vllm import formats, plans, selection
+from _pagedkv_vllm import accuracy, formats, plans, selection
 from pagedkv import ops
 
 
@@ -22,6 +22,7 @@ from pagedkv import ops
 class PagedKVMetadata(cpu_attn.CPUAttentionMetadata):
     # One plan for each window, since windowed and full layers may have the same blocks.
     plans: dict[int | None, ops.AttentionPlan] = dataclasses.field(default_factory=dict)
+    sample: slice | None = None  # Tokens on which to measure what a compressed format costs.
 
 
 class PagedKVImpl(cpu_attn.CPUAttentionBackendImpl):
@@ -32,6 +33,7 @@ class PagedKVImpl(cpu_attn.CPUAttentionBackendImpl):
         config = get_current_vllm_config()
         selection.check_connectors(config)  # Connectors start before the first builder does.
         self.served: bool | None = None  # The first builder decides.
+        self.watch: accuracy.AccuracyWatch | None = None
         self.window: int | None = self.sliding_window if self.sliding_window > 0 else None
         self.is_encoder = self.attn_type in selection.ENCODERS
         self._softcap = self.logits_soft_cap or None
@@ -96,15 +98,19 @@ class PagedKVImpl(cpu_attn.CPUAttentionBackendImpl):
             "softcap": self._softcap,
             "sink_logits": self.sinks,
             "alibi_slopes": self.alibi_slopes,
-            "out": output,
         }
         if self.is_encoder:
             tokens = plan.tokens
-            ops.paged_attention(plan, query, key[None, :tokens], value[None, :tokens], **options)
+            ops.paged_attention(
+                plan, query, key[None, :tokens], value[None, :tokens], out=output, **options
+            )
         else:
             if kv_cache is not self._kv_cache:
                 self._bind(layer, kv_cache)
-            ops.packed_attention(plan, self._layer, query, self._pool, **options)
+            ops.packed_attention(plan, self._layer, query, self._pool, out=output, **options)
+            if (sample := attn_metadata.sample) is not None and self.watch is not None:
+                sampled = [tensor[sample] for tensor in (query, key, value, output)]
+                self.watch.measure(layer.layer_name, sampled, self.window, options)
         return output
 
 
@@ -114,8 +120,10 @@ def _decide(config: Any) -> None:
     layers = {name: layer for name, layer in layers.items() if isinstance(layer.impl, PagedKVImpl)}
     if any(layer.impl.served is None for layer in layers.values()):
         chosen = selection.choose_layers(layers, config)
+        watch = accuracy.AccuracyWatch({name: layers[name] for name in layers if name in chosen})
         for name, layer in layers.items():
             layer.impl.served = name in chosen
+            layer.impl.watch = watch if name in watch.formats else None
 
 
 class PagedKVMetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
@@ -129,6 +137,7 @@ class PagedKVMetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
         impls = [layer.impl for layer in layers.values()]
         self._windows = {impl.window for impl in impls if impl.served}
         self._is_encoder = all(impl.is_encoder for impl in impls)
+        self._picker = accuracy.PromptPicker() if any(impl.watch for impl in impls) else None
         self._any_declined = not all(impl.served for impl in impls)
         arguments = kv_cache_spec, layer_names, vllm_config, device
         if self._any_declined:
@@ -161,7 +170,11 @@ class PagedKVMetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
                 "scheduler_metadata": None,
                 "causal": step.causal is True,
             }
-        return PagedKVMetadata(**fields, plans={w: self._plan(step, w) for w in self._windows})
+        return PagedKVMetadata(
+            **fields,
+            plans={window: self._plan(step, window) for window in self._windows},
+            sample=None if self._picker is None else self._picker.pick(step),
+        )
 
 
 class PagedKVBackend(cpu_attn.CPUAttentionBackend):

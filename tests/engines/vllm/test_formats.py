@@ -13,7 +13,8 @@ def test_int8_holds_more_and_costs_a_trained_model_little():
             results[dtype] = running.generate(prompts, 6)
             blocks[dtype] = running.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
     assert set(running.calls) == {"pagedkv"}
-    assert "(int8)" in running.log[0]
+    (line,) = running.log
+    assert "(int8)" in line
     # Each of 30 layers has keys and values for 3 heads: 64 codes, a scale and a zero.
     assert blocks["int8_per_token_head"] == (64 << 20) // (128 * 30 * 2 * 3 * (64 + 8))
     ours, exact = results["int8_per_token_head"], results["auto"]
@@ -32,3 +33,18 @@ def test_int8_beside_float_layers_whose_blocks_have_another_size(tiny):
         assert "(int8)" in ours.log[0]
     assert tokens(results[0]) == tokens(results[1])
     np.testing.assert_allclose(*map(logprobs, results), rtol=0, atol=1e-3)
+
+
+def test_int8_warns_of_the_layers_whose_keys_have_huge_offsets_and_its_remedy_works(tiny):
+    def run(**options):
+        with engine(tiny("offsets"), **TINY, **options) as running:
+            results = [running.generate(random_prompts(length), 4) for length in (6, 150, 60)]
+        return logprobs(results[1]), running.log[1:]
+
+    exact, _ = run()
+    coarse, (warning,) = run(kv_cache_dtype="int8_per_token_head")
+    assert "int8 cache is too coarse" in warning
+    assert "Add 1 to --kv-cache-dtype-skip-layers" in warning
+    mended, log = run(kv_cache_dtype="int8_per_token_head", kv_cache_dtype_skip_layers=["1"])
+    assert log == []
+    assert np.abs(mended - exact).max() < 0.05 < np.abs(coarse - exact).max()

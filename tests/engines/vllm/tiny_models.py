@@ -41,6 +41,12 @@ def _with_sinks():
     return model
 
 
+def _with_key_offsets():
+    model = hf.Qwen2ForCausalLM(hf.Qwen2Config(**_DECODER, rope_theta=1e6))
+    model.model.layers[1].self_attn.k_proj.bias.data[15::16] = 500
+    return model
+
+
 def _with_shared_kv():
     layers = {"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"]}
     config = hf.Gemma4TextConfig(
@@ -60,6 +66,7 @@ _MODELS = {
     "softcap": lambda: hf.Gemma2ForCausalLM(
         hf.Gemma2Config(**_TIED, **_MIXED, attn_logit_softcapping=1.0, query_pre_attn_scalar=16)
     ),
+    "offsets": _with_key_offsets,
     "sinks": _with_sinks,
     "alibi": lambda: hf.BloomForCausalLM(hf.BloomConfig(**_SIZES)),
     "chunks": lambda: hf.Llama4ForCausalLM(
