@@ -26,6 +26,7 @@ class Case:
     shared: int = 0  # Leading tokens that all sequences have in common.
     window: int | None = None
     latent_dim: int | None = None  # The value is this much of the key (MLA).
+    calibrated: bool = False  # Whether our keys have a center and a spread.
     depth: int = 32  # Layers in one step, at most.
 
     @property
@@ -71,6 +72,7 @@ class Case:
             "in the window": self.window,
             "latent": self.latent_dim,
         }
+        text += ", calibrated" * self.calibrated
         return text + "".join(f", {n} {what}" for what, n in details.items() if n)
 
 

@@ -23,6 +23,7 @@ def load(threads: int) -> str:
 
 
 def layer(case: Case, format: Any) -> pagedkv.Layer:
+    spread = np.random.default_rng(0).uniform(0.9, 1.1, (case.kv_heads, case.head_dim))
     return pagedkv.Layer(
         query_heads=case.query_heads,
         kv_heads=case.kv_heads,
@@ -31,6 +32,8 @@ def layer(case: Case, format: Any) -> pagedkv.Layer:
         value_dim=case.value_dim,
         window=case.window,
         latent=case.latent_dim is not None,
+        # A build that is a baseline may not know these fields.
+        **({"key_center": spread - 1, "key_spread": spread} if case.calibrated else {}),
     )
 
 

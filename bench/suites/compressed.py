@@ -1,12 +1,14 @@
 """The 8-bit and 4-bit formats against our own float16, and against the peers' 8-bit caches."""
 
+from dataclasses import replace
+
 from bench import ours
 from bench.case import Case
 from bench.estimate import ratio
 from bench.formats import COMPRESSED
-from bench.session import OURS, Session
+from bench.session import OPERATORS, OURS, Session
 from bench.side import EIGHT_BIT
-from bench.suites.decode import A, B
+from bench.suites.decode import A, B, D
 from bench.suites.prefill import CHUNK, PROMPT
 
 _MOST_BITS = {"int8": 8.5, "float8_e4m3": 8, "float8_e5m2": 8, "int4": 5}
@@ -44,6 +46,17 @@ def _speed(session: Session, case: Case, formats: list[str]) -> None:
         )
 
 
+def _calibrated_speed(session: Session, case: Case, format: str) -> None:
+    for side, storage in (OURS, format), (OPERATORS, f"{format} packed"):
+        race = session.race(
+            [(each, side, storage) for each in (case, replace(case, calibrated=True))]
+        )
+        seconds = [timing.seconds for timing in race.timings if timing.side == side]
+        if len(seconds) == 2:
+            measure = "speed with a key center and spread"
+            session.figure(case.name, storage, measure, ratio(*seconds), at_least=0.98)
+
+
 def run(session: Session) -> None:
     formats = [format for format in session.formats(COMPRESSED) if format in COMPRESSED]
     if session.wants("bits"):
@@ -53,3 +66,7 @@ def run(session: Session) -> None:
     for case in (A, B, PROMPT, CHUNK):
         if formats and session.wants(case.name, quick=case is A):
             _speed(session, case, formats)
+    for case in (A, B, D):
+        if session.wants(name := f"calibrated-{case.name}", quick=False):
+            for format in formats if session.options.formats else formats[:1]:
+                _calibrated_speed(session, replace(case, name=name), format)

@@ -16,6 +16,7 @@ from bench.estimate import ratio
 from bench.results import Figure, Results
 from bench.session import BASELINE, OURS, Options, Session
 from bench.suites import engine, quality, scale
+from bench.suites.quality import rivals
 
 TINY = Case("tiny", 4, 2, 32, (96, 96), new=3, shared=40)
 
@@ -222,15 +223,15 @@ def test_a_figure_says_how_sure_it_is(tmp_path):
 def test_the_rival_roundings_follow_their_rules():
     x = np.zeros((2, 32), np.float32)
     x[0, :4] = 254, -3, 100.9, 0.9
-    np.testing.assert_array_equal(quality.q8_0(x)[:, :4], [[254, -4, 100, 0], [0] * 4])
+    np.testing.assert_array_equal(rivals.q8_0(x)[:, :4], [[254, -4, 100, 0], [0] * 4])
     x[0, :4] = 16, -16, 4.9, -3.1
-    np.testing.assert_array_equal(quality.q4_0(x)[:, :4], [[16, -14, 4, -4], [0] * 4])
+    np.testing.assert_array_equal(rivals.q4_0(x)[:, :4], [[16, -14, 4, -4], [0] * 4])
 
 
-def test_int8_loses_less_than_q8_0_on_keys_with_huge_channels():
+def test_int8_loses_less_than_q8_0_on_keys_with_huge_channels_and_little_once_centered():
     session = Session(Options(cases=["outliers-*"], formats=["int8"]))
     quality.run(session)
-    assert [f.met for f in session.results.figures if f.met is not None] == [True] * 5
+    assert [f.met for f in session.results.figures if f.met is not None] == [True] * 10
     assert session.results.failures == []
 
 
