@@ -27,7 +27,8 @@ _STORE = {"contains": "keys", "get": "keys", "put": "keys, values"}
 
 CALLS = {
     "Layer": "*, query_heads, kv_heads, head_dim, format, value_dim=None, value_format=None, "
-    "key_scale=None, value_scale=None, window=None, rope=None, latent=False, shares=None",
+    "key_scale=None, value_scale=None, window=None, rope=None, latent=False, shares=None, "
+    "key_center=None, key_spread=None",
     "Rope": "*, theta=10000.0, scale=1.0, frequencies=None, dim=None, interleaved=False, "
     "by_rank=False",
     "State": "shape, dtype, *, initial=None",
@@ -91,7 +92,8 @@ CALLS = {
     "ops.packed_attention": f"plan, layer, q, pool, *, {_SCORES}, {_RESULTS}",
     "ops.synchronize": "device",
     "transformers.enable": "model, *, format=None, memory=None, window=None, sinks=None, "
-    "reuse=True, keep_hidden=False, frozen=False, **options",
+    "reuse=True, keep_hidden=False, frozen=False, calibrate=None, **options",
+    "transformers.Handle.check": "input_ids",
     "transformers.Handle.disable": "",
 }
 PROPERTIES = {
@@ -107,6 +109,7 @@ RESULTS = {
     "Stats": "page_size used_bytes cached_bytes free_bytes spilled_bytes lookup_tokens hit_tokens "
     "evicted_pages store_errors",
     "PageTable": "copies slots indptr indices last_page_len",
+    "transformers.Loss": "kl agreement",
 }
 ERRORS = {
     "Error": Exception,

@@ -7,8 +7,9 @@ from pagedkv.transformers import _requirements as _requirements
 
 if TYPE_CHECKING:
     from pagedkv.transformers._enable import Handle, enable
+    from pagedkv.transformers._trial import Loss
 
-__all__ = ["Handle", "enable"]
+__all__ = ["Handle", "Loss", "enable"]
 
 
 def __getattr__(name: str) -> object:

@@ -2,8 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -19,11 +19,14 @@ from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._device import device_of
 from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._engine import make_engine
+from pagedkv.transformers._formats import checked_layers
 from pagedkv.transformers._identity import model_id
 from pagedkv.transformers._layout import FORMATS, Layout, probe
 from pagedkv.transformers._members import Members
 from pagedkv.transformers._rotary import ranked_ropes, stable_length
 from pagedkv.transformers._scopes import Scopes
+from pagedkv.transformers._storage import make_layers
+from pagedkv.transformers._trial import Loss, Trial, compare, evaluating
 
 _STORAGE_OPTIONS = ("value_format", "key_scale", "value_scale")
 _CACHE_OPTIONS = set(inspect.signature(Cache).parameters) - {"layers", "states", "memory", "device"}
@@ -38,8 +41,8 @@ class Handle:
 
     __module__ = "pagedkv.transformers"
 
-    def __init__(self, cache: Cache, adapter: Adapter) -> None:
-        self._cache, self._adapter = cache, adapter
+    def __init__(self, model: Any, adapter: Adapter) -> None:
+        self._model, self._adapter, self._cache = model, adapter, adapter.decoder.engine.cache
 
     def __repr__(self) -> str:
         state = "enabled" if self._adapter.installed else "disabled"
@@ -61,6 +64,29 @@ class Handle:
         """The cache that holds the model's keys, values and recurrent states."""
         return self._cache
 
+    def check(self, input_ids: Any) -> Loss:
+        """What the cache's formats cost on a text, against a cache in the model's dtype.
+
+        It runs the text twice, on caches of its own. No call of the model may be under way.
+
+        Args:
+            input_ids: [tokens], or [texts, tokens] without padding.
+
+        Raises:
+            InvalidArgument: For bad ids, or once the model is disabled.
+        """
+        if not self._adapter.installed:
+            raise InvalidArgument("check: the handle is disabled; call enable() again")
+        paged = self._adapter.decoder
+        texts = _checked_ids(input_ids, self._model.get_input_embeddings().weight.shape[0])
+        trial = Trial(self._model, self._adapter)
+        lossless = trial.lossless(FORMATS[paged.module.dtype])
+        with evaluating(self._model):
+            return compare(
+                (chunk for ids in texts for chunk in trial.logits(lossless, ids)),
+                (chunk for ids in texts for chunk in trial.logits(paged.engine.layers, ids)),
+            )
+
     def disable(self) -> None:
         """Restores the model and gives back the memory kept for reuse. Calling it twice is fine.
 
@@ -75,13 +101,14 @@ class Handle:
 def enable(
     model: torch.nn.Module,
     *,
-    format: str | None = None,
+    format: str | Sequence[str] | None = None,
     memory: int | str | None = None,
     window: int | None = None,
     sinks: int | None = None,
     reuse: bool = True,
     keep_hidden: bool = False,
     frozen: bool = False,
+    calibrate: bool | None = None,
     **options: Any,
 ) -> Handle:
     """Makes plain ``model.generate(...)`` run on pagedkv. It replaces an earlier `enable`.
@@ -92,6 +119,7 @@ def enable(
     Args:
         model: A decoder-only Transformers model on the CPU or on one GPU, or a wrapper around one.
         format: How keys and values are stored. By default the model's dtype, which loses nothing.
+            A list has one format for each attention layer.
         memory: The cache's budget. By default a quarter of the machine's, touched only as used;
             on a GPU, half of what is free there, reserved at once.
         window: For endless generation: each token sees this many at most, numbered from 0.
@@ -100,15 +128,22 @@ def enable(
         keep_hidden: Also keeps each token's last hidden state, so that a call that reads every
             logit reuses its prefix too.
         frozen: A promise that the weights will not change, so requests need not read them.
-        options: `value_format` and FP8's `key_scale` and `value_scale` go to each `Layer`, and the
-            rest, such as `page_size` and `threads`, to `Cache`. With `stores`, the `model_id` is by
-            default a digest of the weights, the adapters and the configuration.
+        calibrate: Whether int8, int4 and FP8 keys get a `key_center` and a `key_spread`, measured
+            on sample tokens. By default only if the formats would otherwise cost the model much.
+            Unless it is False, a loss that stays large brings wider keys for a few layers, and
+            then a warning.
+        options: `value_format`, which may be a list too, and FP8's `key_scale` and `value_scale`
+            go to each `Layer`, and the rest, such as `page_size` and `threads`, to `Cache`. With
+            `stores`, the `model_id` is by default a digest of the weights, the adapters and the
+            configuration.
 
     Raises:
         InvalidArgument: For a model or an option that cannot be served exactly. The model is
             left as it was.
     """
     sinks = _checked_sinks(window, sinks)
+    if not isinstance(calibrate, bool | None):
+        raise InvalidArgument(f"calibrate is {calibrate!r:.60}; pass True, False or None")
     if "device" in options:
         raise InvalidArgument("the cache follows the model's device; leave `device` out")
     known = sorted(_CACHE_OPTIONS.union(_STORAGE_OPTIONS))
@@ -123,17 +158,26 @@ def enable(
     if earlier is not None:
         earlier.uninstall()
     try:
-        with _naming(root), _evaluating(root):
+        with _naming(root), evaluating(root):
             decoder = _checked_decoder(root, window)
             layout, ropes = _inspect(root, decoder, window)
             if has_stores and options.get("model_id") is None:
                 options["model_id"] = model_id(decoder)
         storage = {name: options.pop(name) for name in _STORAGE_OPTIONS if name in options}
         storage["format"] = FORMATS[decoder.dtype] if format is None else format
+        layers = checked_layers(
+            root,
+            decoder,
+            make_layers(layout, ropes, **storage),
+            calibrate=calibrate,
+            may_widen=not isinstance(format, list | tuple),
+            window=window,
+            sinks=sinks,
+        )
         if window is not None and not layout.forgets:
             options.setdefault("rewind", _ENDLESS_REWIND)
         engine = make_engine(
-            decoder, layout, storage, ropes=ropes, memory=memory, keep_hidden=keep_hidden, **options
+            decoder, layout, layers, memory=memory, keep_hidden=keep_hidden, **options
         )
         members = Members(decoder)
         scopes = Scopes(members, frozen=frozen, has_stores=has_stores) if reuse else None
@@ -147,7 +191,7 @@ def enable(
             earlier.install()
         raise
     adapter.install()
-    return Handle(engine.cache, adapter)
+    return Handle(root, adapter)
 
 
 def _checked_sinks(window: int | None, sinks: int | None) -> int:
@@ -161,6 +205,26 @@ def _checked_sinks(window: int | None, sinks: int | None) -> int:
             f"window={window!r} with sinks={sinks!r}: give integers with 0 <= sinks < window"
         )
     return sinks
+
+
+def _checked_ids(given: Any, vocabulary: int) -> torch.Tensor:
+    ids = None
+    with suppress(TypeError, ValueError, RuntimeError, KeyError):
+        ids = torch.atleast_2d(torch.as_tensor(given))
+    if (
+        ids is None
+        or ids.ndim > 2
+        or not ids.numel()
+        or ids.dtype not in (torch.int32, torch.int64)
+    ):
+        raise InvalidArgument(
+            f"check: input_ids is {given!r:.60}; pass token ids as [tokens] or [texts, tokens]"
+        )
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise InvalidArgument(
+            f"check: input_ids holds {int(outside[0])}; each must be from 0 to {vocabulary - 1}"
+        )
+    return ids
 
 
 def _language_model(model: Any) -> Any:
@@ -188,18 +252,6 @@ def _naming(model: Any) -> Iterator[None]:
             f"pagedkv cannot serve {type(model).__name__} (model type "
             f"{model.config.model_type}): {reason}. The model is unchanged."
         ) from error
-
-
-@contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _checked_decoder(model: Any, window: int | None) -> Any:

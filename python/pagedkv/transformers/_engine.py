@@ -1,43 +1,44 @@
 """A model's cache, and what else stays the same from call to call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pagedkv import Cache, Rope
+from pagedkv import Cache, Layer
 from pagedkv.transformers._device import default_memory
 from pagedkv.transformers._hidden import HiddenStates
 from pagedkv.transformers._layout import Layout
 from pagedkv.transformers._ranges import RangeGuard
 from pagedkv.transformers._rotary import stable_length
 
+# It is given a layer's index, its q, k and v as the cache gets them, and `scale`.
+Observer = Callable[..., None]
+
 
 @dataclass(frozen=True)
 class Engine:
     cache: Cache
     layout: Layout
+    layers: list[Layer]  # Those that attend.
     stable_length: int | None
     ranges: RangeGuard | None
     hidden: HiddenStates | None
     window: int | None = None
     sinks: int = 0
     origin: int = 0  # Added to the columns that the model is told. The self-check goes far with it.
+    observer: Observer | None = None
     last_prompt: list[int] = field(default_factory=list)  # The ids of the last one that was scored.
 
 
 def make_engine(
     decoder: Any,
     layout: Layout,
-    storage: dict[str, Any],
+    layers: list[Layer],
     *,
-    ropes: list[Rope | None] | None = None,
     memory: int | str | None = None,
     keep_hidden: bool = False,
     **options: Any,
 ) -> Engine:
-    attention_calls = zip(
-        layout.attention_calls, ropes or [None] * len(layout.attention_calls), strict=True
-    )
-    layers = [call.layer(rope, **storage) for call, rope in attention_calls]
     ranges = RangeGuard(layers)
     hidden = HiddenStates(layout) if keep_hidden else None
     cache = Cache(
@@ -48,4 +49,4 @@ def make_engine(
         **options,
     )
     limit = stable_length(decoder.config)
-    return Engine(cache, layout, limit, ranges if ranges.is_needed else None, hidden)
+    return Engine(cache, layout, layers, limit, ranges if ranges.is_needed else None, hidden)

@@ -184,9 +184,8 @@ class Request:
         step = engine.cache.step(appends, per_token=per_token)
         try:
             attender = StepAttender(
-                engine.layout,
+                engine,
                 step,
-                engine.ranges,
                 column=column,
                 per_token=total if per_token else 0,
                 is_kept=self._scope is not None,

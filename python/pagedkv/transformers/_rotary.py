@@ -24,6 +24,14 @@ def stable_length(config: Any) -> int | None:
     return min(lengths, default=None)
 
 
+def _frequencies(decoder: Any) -> list[torch.Tensor]:
+    return [buffer for name, buffer in decoder.named_buffers() if name.endswith("inv_freq")]
+
+
+def has_rotary_embedding(decoder: Any) -> bool:
+    return bool(_frequencies(decoder) or getattr(decoder.config, "rope_parameters", None))
+
+
 def ranked_ropes(decoder: Any, layout: Layout) -> list[Rope | None]:
     """For each layer, the `by_rank` rotation that does what the model's own does.
 
@@ -34,8 +42,7 @@ def ranked_ropes(decoder: Any, layout: Layout) -> list[Rope | None]:
     moved = probe(decoder, position).attention_calls
     candidates = [
         (buffer.double(), interleaved)
-        for name, buffer in decoder.named_buffers()
-        if name.endswith("inv_freq")
+        for buffer in _frequencies(decoder)
         for interleaved in (False, True)
     ]
     if not candidates:

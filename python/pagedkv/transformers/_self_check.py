@@ -14,11 +14,12 @@ from pagedkv.transformers._adapter import Adapter
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._engine import Engine, make_engine
 from pagedkv.transformers._generation import generating
-from pagedkv.transformers._layout import FORMATS, ShiftedCache, far_column, probe, sample_tokens
+from pagedkv.transformers._layout import ShiftedCache, far_column, probe, sample_tokens
 from pagedkv.transformers._members import Members
 from pagedkv.transformers._requirements import TESTED_VERSIONS
 from pagedkv.transformers._scopes import FixedScopes
-from pagedkv.transformers._widening import Widening
+from pagedkv.transformers._storage import make_layers
+from pagedkv.transformers._widening import Widening, can_widen, eager
 
 # The model types that the tests compare with eager attention in every mode of generation.
 CHECKED_TYPES = frozenset(
@@ -66,14 +67,10 @@ def self_check(model: Any, decoder: Any, whole: set[int]) -> None:
     clear the model, if it agrees so well that no fault can be hiding just below the tolerance.
     Only the last sample has to run every weight.
     """
-    is_plain = all(
-        type(parameter.data) is torch.Tensor and parameter.dtype in FORMATS
-        for parameter in decoder.parameters()
-    )
     share = 1.0  # Of the tolerance.
     for sample in range(_SAMPLES):
         try:
-            if not is_plain:  # Quantised layers round in their own way.
+            if not can_widen(decoder):
                 raise _NoReferenceError
             widening = Widening(thins=sample < _SAMPLES - 1, whole=whole)
             fault = _compare(model, decoder, sample, torch.float32, widening, share)
@@ -96,7 +93,7 @@ def _compare(
     """Returns what disagrees."""
     tokens = sample_tokens(decoder, _SAMPLES, 2, _STOPS[-1])[sample]
     mode: AbstractContextManager[Any] = nullcontext() if widening is None else widening
-    with _eager(decoder.config), torch.autocast(decoder.device.type, enabled=False):
+    with eager(decoder.config), torch.autocast(decoder.device.type, enabled=False):
         try:
             with mode:
                 layout = probe(decoder)
@@ -107,7 +104,8 @@ def _compare(
             if widening is None:
                 raise
             raise _NoReferenceError from failure
-        engine = replace(make_engine(decoder, layout, {"format": "float32"}), origin=origin)
+        layers = make_layers(layout, None, format="float32")
+        engine = replace(make_engine(decoder, layout, layers), origin=origin)
         with _served(model, decoder, engine), mode:
             cold, cache = _logits_in_pieces(model, tokens, _STOPS)
             warm, _ = _logits_in_pieces(model, tokens, _STOPS[:2])
@@ -118,17 +116,6 @@ def _compare(
     if not _state_error(engine, cache, stock) <= _STATE_TOLERANCE[dtype]:
         return "a recurrent layer lost its state between two pieces of a text"
     return None
-
-
-@contextmanager
-def _eager(config: Any) -> Iterator[None]:
-    """Eager experts are plain linear layers, which can be widened one at a time."""
-    chosen = config._attn_implementation, config._experts_implementation
-    config._attn_implementation = config._experts_implementation = {"": "eager"}
-    try:
-        yield
-    finally:
-        config._attn_implementation, config._experts_implementation = ({"": x} for x in chosen)
 
 
 @contextmanager

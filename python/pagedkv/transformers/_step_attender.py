@@ -7,9 +7,9 @@ import torch
 from pagedkv import Step
 from pagedkv.transformers._compile import Variable
 from pagedkv.transformers._dispatch import CausalMask
+from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import ModelChanged, Unservable
-from pagedkv.transformers._layout import Layout, StateKey, has_plain_expansion
-from pagedkv.transformers._ranges import RangeGuard
+from pagedkv.transformers._layout import StateKey, has_plain_expansion
 
 
 def _token_major(x: torch.Tensor) -> torch.Tensor:
@@ -26,9 +26,8 @@ class StepAttender:
 
     def __init__(
         self,
-        layout: Layout,
+        engine: Engine,
         step: Step,
-        ranges: RangeGuard | None,
         *,
         column: int,
         per_token: int,
@@ -38,9 +37,8 @@ class StepAttender:
         self.column = Variable(column)  # Where the first row begins, as stock's cache counts.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._layout = layout
+        self._layout, self._ranges, self._observer = engine.layout, engine.ranges, engine.observer
         self._step = step
-        self._ranges = ranges
         self._attended = 0
         self._written: list[tuple[int, torch.Tensor, torch.Tensor | None]] = []
         self._states: dict[StateKey, torch.Tensor] = {}
@@ -72,13 +70,15 @@ class StepAttender:
             keys, values = _token_major(k), _token_major(v)
         if self._ranges is not None and keys is not None:
             self._written.append((index, keys, values))
-        sinks = options.get("s_aux")
+        sinks, scale = options.get("s_aux"), options.get("scaling") or k.shape[-1] ** -0.5
+        if self._observer is not None:
+            self._observer(index, q, keys, values, scale=scale)
         out: torch.Tensor = self._step.attend(
             index,
             q,
             keys,
             values,
-            scale=options.get("scaling") or k.shape[-1] ** -0.5,
+            scale=scale,
             softcap=options.get("softcap"),
             sink_logits=None if sinks is None else sinks.detach(),
         )

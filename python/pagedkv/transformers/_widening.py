@@ -4,7 +4,8 @@ Rounding in 16 bits can flip a router and move logits by more than a real fault 
 one tight tolerance tells the two apart for every dtype.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,25 @@ from torch.overrides import TorchFunctionMode
 _NARROW = (torch.float16, torch.bfloat16)
 _LARGE_MATRIX = 1 << 20
 _KEPT_COLUMNS = 64
+
+
+def can_widen(decoder: Any) -> bool:
+    """Quantised layers round in their own way."""
+    return all(
+        type(parameter.data) is torch.Tensor and parameter.dtype in (torch.float32, *_NARROW)
+        for parameter in decoder.parameters()
+    )
+
+
+@contextmanager
+def eager(config: Any) -> Iterator[None]:
+    """Eager experts are plain linear layers, which can be widened one at a time."""
+    chosen = config._attn_implementation, config._experts_implementation
+    config._attn_implementation = config._experts_implementation = {"": "eager"}
+    try:
+        yield
+    finally:
+        config._attn_implementation, config._experts_implementation = ({"": x} for x in chosen)
 
 
 def _is_wide(value: Any) -> bool:

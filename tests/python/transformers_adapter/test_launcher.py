@@ -104,6 +104,7 @@ def test_a_signal_reaches_the_program_and_the_counts_still_appear(number, tmp_pa
         ([], "give a script"),
         (["missing.py"], "missing.py is neither"),
         (["--format", "int7", "true"], "int7"),
+        (["--calibrate", "true"], "--calibrate needs"),
         (["--memory", "plenty", "true"], "--memory"),
         (["--window", "4", "true"], "sinks"),
         (["--no-reuse", "--keep-hidden", "true"], "unused"),

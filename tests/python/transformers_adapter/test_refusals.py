@@ -150,5 +150,5 @@ def test_what_float16_cannot_hold_is_an_error_that_names_the_layer(what, option,
     with pytest.raises(InvalidArgument, match=f"layer 1 has a {what} .* {option}='bfloat16'"):
         generate(model, IDS)
     assert handle.cache.stats().cached_bytes == 0
-    enable(model, **{"format": "float16", option: "bfloat16"})
+    enable(model, calibrate=False, **{"format": "float16", option: "bfloat16"})
     assert torch.stack(generate(model, IDS).logits).isfinite().all()

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add, either = parser.add_argument, argparse.BooleanOptionalAction
     add("--format", help="how keys and values are stored (default: the model's dtype)")
     add("--value-format", metavar="FORMAT", help="the same, for values alone")
+    add("--calibrate", action=either, help="fit compressed keys to the model (default: if needed)")
     add("--key-scale", type=float, metavar="X", help="for FP8 keys")
     add("--value-scale", type=float, metavar="X", help="for FP8 values")
     add("--memory", metavar="SIZE", help="each model's budget, such as 4GiB")
@@ -64,6 +65,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         cache.sequence().slide(options["window"], sinks=options.get("sinks", 4))
     elif "sinks" in options:
         raise pagedkv.InvalidArgument("--sinks needs --window")
+    if options.get("calibrate") and not layer.format.startswith(("int", "float8")):
+        raise pagedkv.InvalidArgument("--calibrate needs int8, int4 or FP8 as --format")
     if not options.get("reuse", True) and (options.get("keep_hidden") or "store" in options):
         raise pagedkv.InvalidArgument("--no-reuse would leave --keep-hidden or --store unused")
     # The program may change its directory.
