@@ -24,6 +24,7 @@ def load(threads: int) -> str:
 
 def layer(case: Case, format: Any) -> pagedkv.Layer:
     spread = np.random.default_rng(0).uniform(0.9, 1.1, (case.kv_heads, case.head_dim))
+    constants: dict[str, Any] = {"key_center": spread - 1, "key_spread": spread}
     return pagedkv.Layer(
         query_heads=case.query_heads,
         kv_heads=case.kv_heads,
@@ -32,8 +33,7 @@ def layer(case: Case, format: Any) -> pagedkv.Layer:
         value_dim=case.value_dim,
         window=case.window,
         latent=case.latent_dim is not None,
-        # A build that is a baseline may not know these fields.
-        **({"key_center": spread - 1, "key_spread": spread} if case.calibrated else {}),
+        **(constants if case.calibrated else {}),  # An older build, as a baseline, lacks them.
     )
 
 

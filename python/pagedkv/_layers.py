@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pagedkv import _core
 from pagedkv._errors import InvalidArgument
@@ -37,7 +38,7 @@ def _frozen(values: Any) -> Any:
     return tuple(values) if isinstance(values, Iterable) else values
 
 
-def _real_numbers(given: Any, name: str, shape: Any) -> Any:
+def _real_numbers(given: Any, name: str, shape: Any) -> NDArray[Any]:
     """A list or a tensor as a NumPy array, which must have that shape."""
     if _is_torch(given):
         given = given.detach().cpu()

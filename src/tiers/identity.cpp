@@ -94,7 +94,8 @@ std::string describe_state(const State& state) {
       .text;
 }
 
-/// The first words in which two descriptions differ. One that has ended has "no" and the name.
+/// The first words in which two descriptions differ. If one ends sooner, its side is "no" and the
+/// name of the other's next word.
 std::pair<std::string, std::string> first_difference(const std::string& a, const std::string& b) {
   const std::string spaced = a + ' ';
   const size_t same = std::ranges::mismatch(spaced, b + ' ').in1 - spaced.begin();

@@ -42,7 +42,7 @@ class _Reader:
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = torch.tensor([tokenizer(_text(), verbose=False).input_ids[:_TOKENS]])
-        self._contexts = ids.split(config.max_position_embeddings, dim=1)
+        self._contexts = torch.split(ids, config.max_position_embeddings, dim=1)
         session.progress(f"{name}: {ids.numel()} tokens in {len(self._contexts)} contexts")
         self._exact = [chunk.log_softmax(-1) for chunk in self._logits(use_cache=False)]
         self.divergence: dict[str, float] = {}

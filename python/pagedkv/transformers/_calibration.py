@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pagedkv import Cache, Layer, Rope
+from pagedkv.transformers._layout import vocabulary_size
 from pagedkv.transformers._rotary import has_rotary_embedding, stable_length
 
 _TOKENS = 256
@@ -21,7 +22,7 @@ _PEAK = 32  # The sample's largest stored key. FP8's E4M3 has room for 14 times 
 
 def sample_ids(decoder: Any) -> torch.Tensor:
     """From the first tenth of a large vocabulary, where tokenizers put their common tokens."""
-    size = decoder.get_input_embeddings().weight.shape[0]
+    size = vocabulary_size(decoder)
     return _drawn(max(size // 10, min(size, 1000)), min(_TOKENS, _context(decoder.config)))
 
 
@@ -29,7 +30,7 @@ def scattered_positions(decoder: Any, count: int) -> torch.Tensor:
     """All over a rotary model's context, since an offset in its keys turns with the position."""
     positions = torch.arange(count, device="cpu")
     if has_rotary_embedding(decoder):
-        # Even gaps would keep step with some frequencies, whose channels would then seem fixed.
+        # At equal gaps, a channel that turns once in each gap would seem to stand still.
         positions[1:] += _drawn(_context(decoder.config) - count + 1, count - 1).sort().values
     return positions
 
@@ -60,9 +61,10 @@ class Sample:
         keys, queries = self.k.double(), self.q[1:].double()
         turned = _turned_pairs(layer)
         center = _mean_of_tokens(keys)
-        center[:, turned] = 0  # The cache turns these without end, so no offset stays.
+        # With `window`, positions have no bound, so a rotary channel is 0 on average.
+        center[:, turned] = 0
         variance = _mean_of_tokens((keys - center).square())
-        power = queries.square().mean(0).unflatten(0, (layer.kv_heads, -1)).mean(1)
+        power = queries.square().mean(0).reshape(layer.kv_heads, -1, layer.head_dim).mean(1)
         for squares in variance, power:
             squares[:, turned] = squares[:, turned].mean(-1, keepdim=True)
             squares.clamp_(min=_FLOOR**2 * squares.median(-1, keepdim=True).values + 1e-20)

@@ -39,6 +39,7 @@ class PagedDecoder:
     def __init__(self, members: Members, engine: Engine, scopes: FixedScopes | None) -> None:
         self.module, self.engine, self.scopes = members.decoder, engine, scopes
         self.on_tokens: Callable[[int, int], None] | None = None  # Gets those computed and reused.
+        self.on_request: Callable[[Members], None] | None = None
         self._members = members
         self._has_warned_of_gaps = False
         self._stock = self.module.forward
@@ -60,6 +61,8 @@ class PagedDecoder:
             raise ModelChanged("the model was set to FlashAttention")
         if has_per_row_adapters(self._members):
             raise Unservable("its adapters differ by row or by token, as with `adapter_names`")
+        if self.on_request is not None:
+            self.on_request(self._members)
 
     def run(
         self,

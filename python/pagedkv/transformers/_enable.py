@@ -19,14 +19,14 @@ from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._device import device_of
 from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._engine import make_engine
-from pagedkv.transformers._formats import checked_layers
+from pagedkv.transformers._formats import WeightWatch, checked_layers, needs_measuring
 from pagedkv.transformers._identity import model_id
-from pagedkv.transformers._layout import FORMATS, Layout, probe
+from pagedkv.transformers._layout import FORMATS, Layout, probe, vocabulary_size
 from pagedkv.transformers._members import Members
-from pagedkv.transformers._rotary import ranked_ropes, stable_length
+from pagedkv.transformers._rotary import has_rotary_embedding, ranked_ropes, stable_length
 from pagedkv.transformers._scopes import Scopes
 from pagedkv.transformers._storage import make_layers
-from pagedkv.transformers._trial import Loss, Trial, compare, evaluating
+from pagedkv.transformers._trial import Loss, Trial, compare, evaluating, run_trial
 
 _STORAGE_OPTIONS = ("value_format", "key_scale", "value_scale")
 _CACHE_OPTIONS = set(inspect.signature(Cache).parameters) - {"layers", "states", "memory", "device"}
@@ -65,9 +65,10 @@ class Handle:
         return self._cache
 
     def check(self, input_ids: Any) -> Loss:
-        """What the cache's formats cost on a text, against a cache in the model's dtype.
+        """What the cache's formats cost on a text, against a lossless cache.
 
-        It runs the text twice, on caches of its own. No call of the model may be under way.
+        It runs the text twice, in float32 and on caches of its own. No call of the model may be
+        under way.
 
         Args:
             input_ids: [tokens], or [texts, tokens] without padding.
@@ -77,15 +78,16 @@ class Handle:
         """
         if not self._adapter.installed:
             raise InvalidArgument("check: the handle is disabled; call enable() again")
-        paged = self._adapter.decoder
-        texts = _checked_ids(input_ids, self._model.get_input_embeddings().weight.shape[0])
-        trial = Trial(self._model, self._adapter)
-        lossless = trial.lossless(FORMATS[paged.module.dtype])
-        with evaluating(self._model):
+        texts = _checked_ids(input_ids, self._adapter.decoder.module)
+        layers = self._adapter.decoder.engine.layers
+
+        def measure(trial: Trial) -> Loss:
             return compare(
-                (chunk for ids in texts for chunk in trial.logits(lossless, ids)),
-                (chunk for ids in texts for chunk in trial.logits(paged.engine.layers, ids)),
+                (chunk for ids in texts for chunk in trial.logits(trial.lossless, ids)),
+                (chunk for ids in texts for chunk in trial.logits(layers, ids)),
             )
+
+        return run_trial(self._model, self._adapter, measure)
 
     def disable(self) -> None:
         """Restores the model and gives back the memory kept for reuse. Calling it twice is fine.
@@ -165,15 +167,12 @@ def enable(
                 options["model_id"] = model_id(decoder)
         storage = {name: options.pop(name) for name in _STORAGE_OPTIONS if name in options}
         storage["format"] = FORMATS[decoder.dtype] if format is None else format
-        layers = checked_layers(
-            root,
-            decoder,
-            make_layers(layout, ropes, **storage),
-            calibrate=calibrate,
-            may_widen=not isinstance(format, list | tuple),
-            window=window,
-            sinks=sinks,
-        )
+        layers = make_layers(layout, ropes, **storage)
+        slide: dict[str, Any] = {"window": window, "sinks": sinks}
+        is_measured = needs_measuring(decoder, layers, calibrate)
+        if is_measured:
+            may_widen = not isinstance(format, list | tuple)
+            layers = checked_layers(root, decoder, layout, layers, calibrate, may_widen, **slide)
         if window is not None and not layout.forgets:
             options.setdefault("rewind", _ENDLESS_REWIND)
         engine = make_engine(
@@ -181,7 +180,8 @@ def enable(
         )
         members = Members(decoder)
         scopes = Scopes(members, frozen=frozen, has_stores=has_stores) if reuse else None
-        paged = PagedDecoder(members, replace(engine, window=window, sinks=sinks), scopes)
+        paged = PagedDecoder(members, replace(engine, **slide), scopes)
+        paged.on_request = WeightWatch(members).check if is_measured else None
         adapter = Adapter(
             root, paged, None if window is None else REFUSAL + "stock has no `window`"
         )
@@ -207,22 +207,24 @@ def _checked_sinks(window: int | None, sinks: int | None) -> int:
     return sinks
 
 
-def _checked_ids(given: Any, vocabulary: int) -> torch.Tensor:
+def _checked_ids(given: Any, decoder: Any) -> torch.Tensor:
     ids = None
     with suppress(TypeError, ValueError, RuntimeError, KeyError):
-        ids = torch.atleast_2d(torch.as_tensor(given))
-    if (
-        ids is None
-        or ids.ndim > 2
-        or not ids.numel()
-        or ids.dtype not in (torch.int32, torch.int64)
-    ):
+        ids = torch.as_tensor(given)
+    if ids is None or ids.ndim not in (1, 2) or not ids.numel() or ids.is_floating_point():
         raise InvalidArgument(
             f"check: input_ids is {given!r:.60}; pass token ids as [tokens] or [texts, tokens]"
         )
+    ids, vocabulary = ids.long().reshape(-1, ids.shape[-1]), vocabulary_size(decoder)
     if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
         raise InvalidArgument(
             f"check: input_ids holds {int(outside[0])}; each must be from 0 to {vocabulary - 1}"
+        )
+    most = getattr(decoder.config, "max_position_embeddings", None)
+    if most and ids.shape[1] > most and not has_rotary_embedding(decoder):
+        raise InvalidArgument(
+            f"check: input_ids has {ids.shape[1]} tokens, but the model has positions for {most}; "
+            "pass them as several shorter texts"
         )
     return ids
 

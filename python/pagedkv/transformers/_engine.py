@@ -11,8 +11,8 @@ from pagedkv.transformers._layout import Layout
 from pagedkv.transformers._ranges import RangeGuard
 from pagedkv.transformers._rotary import stable_length
 
-# It is given a layer's index, its q, k and v as the cache gets them, and `scale`.
-Observer = Callable[..., None]
+# It is given a layer's index, its q, k and v as the cache gets them, and the scores' scale.
+Observer = Callable[[int, Any, Any, Any, float], None]
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,11 @@ class _Watcher:
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[-1])
 
 
+def vocabulary_size(decoder: Any) -> int:
+    """The rows of the embedding, of which a config may give another count."""
+    return len(decoder.get_input_embeddings().weight)
+
+
 def sample_tokens(decoder: Any, *shape: int) -> torch.Tensor:
     """Fixed ids that leave the global random state alone."""
     generator = torch.Generator().manual_seed(0)

@@ -46,7 +46,7 @@ class _Group:
             self._constants = center, spread = self._constants.to(joined.device)
             joined = (joined - center).div_(spread)
         if not float(joined.abs_().max()) <= limit.largest:
-            self._report(joined.split([x[0].numel() for x in tensors], dim=1))
+            self._report(torch.split(joined, [x[0].numel() for x in tensors], dim=1))
 
     def _report(self, magnitudes: Iterable[torch.Tensor]) -> None:
         limit = self._limit

@@ -72,7 +72,7 @@ class StepAttender:
             self._written.append((index, keys, values))
         sinks, scale = options.get("s_aux"), options.get("scaling") or k.shape[-1] ** -0.5
         if self._observer is not None:
-            self._observer(index, q, keys, values, scale=scale)
+            self._observer(index, q, keys, values, scale)
         out: torch.Tensor = self._step.attend(
             index,
             q,

@@ -25,8 +25,9 @@ def make_layers(layout: Layout, ropes: list[Rope | None] | None, **storage: Any)
     ]
     for name, side in _SCALED.items():
         takers = [i for i, layer in enumerate(layers) if getattr(layer, side).startswith("float8")]
+        scale: dict[str, Any] = {name: storage.get(name)}
         for index in takers or range(count):  # Without takers, the cache will refuse the scale.
-            layers[index] = replace(layers[index], **{name: storage.get(name)})
+            layers[index] = replace(layers[index], **scale)
     return layers
 
 
@@ -35,8 +36,8 @@ def _for_each_layer(name: str, given: Any, count: int) -> list[Any]:
         given = [given] * count
     elif len(given) != count:
         raise InvalidArgument(
-            f"{name} lists {len(given)} formats, but the model has {count} attention layers; "
-            "give one for each, or a single one for all"
+            f"{name} is a list of {len(given)}, but the model has {count} attention layers; "
+            "give one format for each, or a single one for all"
         )
     return ["float8_e4m3" if str(each).endswith("float8_e4m3fn") else each for each in given]
 

@@ -1,5 +1,6 @@
 """`handle.check`: what the formats cost on a text."""
 
+import numpy as np
 import pytest
 import torch
 from tiny_models import CHECKED, assert_same, enabled, generate, prompt, stock
@@ -42,6 +43,9 @@ def test_bad_ids_and_a_disabled_handle_are_refused():
     for bad in (-1, 96):
         with pytest.raises(InvalidArgument, match=f"holds {bad}; each must be from 0 to 95"):
             handle.check([1, bad])
+    assert handle.check(np.array([5, 6, 7], np.uint16)) == handle.check([5, 6, 7])
+    with pytest.raises(InvalidArgument, match="4097 tokens, but the model has positions for 4096"):
+        enabled(stock("gpt2"))[1].check(prompt(4097))
     handle.disable()
     with pytest.raises(InvalidArgument, match="disabled"):
         handle.check([1, 2])

@@ -95,8 +95,8 @@ def test_each_layer_takes_its_own_formats():
 @pytest.mark.parametrize(
     ("message", "options"),
     [
-        ("format lists 3 formats, but the model has 2 attention", {"format": ["int8"] * 3}),
-        ("value_format lists 0 formats", {"value_format": []}),
+        ("format is a list of 3, but the model has 2 attention", {"format": ["int8"] * 3}),
+        ("value_format is a list of 0", {"value_format": []}),
         ("format is 'int3'", {"format": ["int8", "int3"]}),
         ("key_scale is for the FP8 formats", {"format": "int8", "key_scale": 2}),
         ("calibrate is 'yes'", {"format": "int8", "calibrate": "yes"}),

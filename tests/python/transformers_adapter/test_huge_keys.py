@@ -1,6 +1,7 @@
 """Models whose key bias, like that of the released Qwen2 models, is huge in a few channels."""
 
 import copy
+import dataclasses
 import logging
 import re
 
@@ -9,6 +10,7 @@ import torch
 from tiny_models import build, enabled, generate, prompt, warning_once
 
 import pagedkv
+from pagedkv.transformers import _calibration
 
 TEXT = prompt(300, seed=5)
 
@@ -96,7 +98,7 @@ def sharp_layer():
     """Its layer 2 has keys so large that int4 is too coarse, however it is centered."""
     model = with_offsets({}, num_hidden_layers=4)
     attention = model.model.layers[2].self_attn
-    attention.k_proj.weight.data *= 8
+    attention.k_proj.weight.data *= 16
     attention.o_proj.weight.data *= 4
     model.lm_head.weight.data *= 3
     return model
@@ -123,7 +125,7 @@ def test_listed_formats_are_kept_and_a_loss_that_stays_large_names_a_remedy():
 
 
 def test_bfloat16_keys_under_float32_weights_are_warned_of():
-    with warning_once(r"change Qwen2ForCausalLM's predictions much.* format='float(16|32)'"):
+    with warning_once(r"change Qwen2ForCausalLM's predictions much.* format='int8'$"):
         enabled(with_offsets({8: 300}), format="bfloat16")
 
 
@@ -137,3 +139,32 @@ def test_a_store_serves_only_the_same_constants(reference, tmp_path):
 
     assert [hit(calibrate=False), hit()] == [0, 0]
     assert min(hit(calibrate=False), hit(page_size=16), hit(calibrate=True)) >= 256
+
+
+@pytest.mark.parametrize("options", [{"value_format": "int8"}, {"format": ["bfloat16", "int8"]}])
+def test_the_rounding_of_a_16_bit_model_is_not_blamed_on_the_formats(options):
+    _, handle = enabled(with_offsets({8: 300}, layers=[0]).bfloat16(), **options)
+    assert 0 < handle.check(TEXT).kl < 1e-3
+
+
+def test_a_change_of_the_weights_after_calibration_is_said_once(reference, caplog):
+    model, _ = enabled(reference, format="int8", calibrate=True, reuse=False)
+    generate(model, prompt(8))
+    assert caplog.messages == []
+    model.load_state_dict(with_offsets({}).state_dict())
+    for _ in range(2):
+        generate(model, prompt(8))
+    (message,) = caplog.messages
+    assert "weights that have changed since" in message
+
+
+def test_calibration_that_does_harm_is_not_kept(reference, monkeypatch, caplog):
+    def harmful(self, layer):
+        center = torch.arange(128.0).view(2, 64) * 1e4
+        return dataclasses.replace(layer, key_center=center)
+
+    monkeypatch.setattr(_calibration.Sample, "calibrated", harmful)
+    with warning_once("predictions much"):
+        _, handle = enabled(reference, format=["int8"] * 2)
+    assert caplog.messages == []
+    assert handle.check(TEXT) == enabled(reference, format="int8", calibrate=False)[1].check(TEXT)

@@ -223,7 +223,8 @@ class Task {
     const float offset =
         call_.with.score.factor() *
         call_.kernels.rows.spread_query(call_.kv.normalization.head(kv_head, dim), dim, query);
-    // A `by_rank` query turns between runs of keys, and the scores so far lack its earlier offset.
+    // A `by_rank` query gets a new offset for each run of keys. The maximum so far is kept without
+    // the offset, so it moves by the difference.
     if (!scores_take_offsets()) maxima_[row] += offsets_[row] - offset;
     offsets_[row] = offset;
   }
