@@ -11,7 +11,7 @@ import torch
 
 from pagedkv import Cache, Layer, Rope
 from pagedkv.transformers._layout import vocabulary_size
-from pagedkv.transformers._rotary import has_rotary_embedding, stable_length
+from pagedkv.transformers._rotary import stable_length
 
 _TOKENS = 256
 # The first token is an attention sink. Its key is unlike the others, and every query weighs it.
@@ -26,12 +26,11 @@ def sample_ids(decoder: Any) -> torch.Tensor:
     return _drawn(max(size // 10, min(size, 1000)), min(_TOKENS, _context(decoder.config)))
 
 
-def scattered_positions(decoder: Any, count: int) -> torch.Tensor:
-    """All over a rotary model's context, since an offset in its keys turns with the position."""
+def scattered_positions(config: Any, count: int) -> torch.Tensor:
+    """All over the context, since an offset in the keys changes with the position."""
     positions = torch.arange(count, device="cpu")
-    if has_rotary_embedding(decoder):
-        # At equal gaps, a channel that turns once in each gap would seem to stand still.
-        positions[1:] += _drawn(_context(decoder.config) - count + 1, count - 1).sort().values
+    # At equal gaps, a rotary channel that turns once in each gap would seem to stand still.
+    positions[1:] += _drawn(_context(config) - count + 1, count - 1).sort().values
     return positions
 
 

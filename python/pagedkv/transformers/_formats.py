@@ -72,7 +72,9 @@ class _Meter:
                 found[index] = Sample(copied(q), copied(k), v if v is None else copied(v), scale)
 
         trial, ids = self._trial, self._ids
-        positions = None if self._is_endless else scattered_positions(self._decoder, len(ids))
+        positions = (
+            None if self._is_endless else scattered_positions(self._decoder.config, len(ids))
+        )
         next(trial.logits(trial.lossless, ids, positions=positions, last=1, observer=observe))
         return found
 
