@@ -245,5 +245,6 @@ def _log_change(name: str, asked: list[Layer], verdict: _Verdict) -> None:
         message += f", and stores those of layers {list(wider)} as {next(iter(wider.values()))}"
     message += f". At {bits_per_value(chosen):.3g} bits a value, the KL divergence on sample tokens"
     message += f" is {after:.2g}" if before is None else f" falls from {before:.2g} to {after:.2g}"
+    message += ". handle.check() gives the figure for a text"
     # Python shows no lower level by default, and the user should see what was not asked for.
     _LOGGER.log(logging.INFO if before is None and not wider else logging.WARNING, "%s.", message)

@@ -79,7 +79,8 @@ class Trial:
     def __init__(self, model: Any, adapter: Adapter) -> None:
         self._model, self._adapter = model, adapter
         self._decoder, self._engine = adapter.decoder.module, adapter.decoder.engine
-        self._layout = probe(self._decoder)  # Its states have the type that the trial computes in.
+        # Recurrent states must have the type that the trial computes in.
+        self._layout = probe(self._decoder) if self._engine.layout.states else self._engine.layout
         self.lossless = [with_formats(layer, "float32", "float32") for layer in self._engine.layers]
 
     def logits(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import re
 
@@ -168,3 +169,17 @@ def test_calibration_that_does_harm_is_not_kept(reference, monkeypatch, caplog):
         _, handle = enabled(reference, format=["int8"] * 2)
     assert caplog.messages == []
     assert handle.check(TEXT) == enabled(reference, format="int8", calibrate=False)[1].check(TEXT)
+
+
+def test_the_pass_that_gives_the_constants_runs_on_one_thread(reference, request):
+    """Some CPUs' matrix products have other last bits with another number of threads."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    model, threads = copy.deepcopy(reference), {}
+
+    def note(module, inputs, output):
+        threads[int(inputs[1].max())] = torch.get_num_threads()
+
+    model.model.rotary_emb.register_forward_hook(note)
+    enabled(model, format="int8")
+    assert max(threads) > 400 and threads[max(threads)] == 1
