@@ -59,6 +59,19 @@ def test_endless_generation_and_embeddings():
     assert_generates_like(model, reference, inputs_embeds=embeddings)
 
 
+@pytest.mark.filterwarnings("error:pagedkv", "error:attention layer")
+@pytest.mark.parametrize(("format", "most"), [("int8", 1e-3), ("float8_e4m3", 0.03)])
+@torch.no_grad()
+def test_keys_with_offsets_are_calibrated(format, most):
+    reference = build("qwen2", num_hidden_layers=1, max_position_embeddings=40, rope_theta=1e9)
+    reference.model.layers[0].self_attn.k_proj.bias.data[3::4] = 1000
+    model, handle = enabled(on_gpu(reference), format=format, calibrate=True)
+    p, q = reference(prompt(20)).logits, model(prompt(20).to(GPU)).logits.cpu()
+    divergence = float((p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1))).sum(-1).mean())
+    assert divergence < most
+    assert handle.check(prompt(20)).kl == pytest.approx(divergence, rel=0.1)
+
+
 @torch.no_grad()
 def test_the_host_waits_no_more_often_for_more_layers(emulation):
     waits = []
