@@ -37,14 +37,18 @@ def layer(case: Case, format: Any) -> pagedkv.Layer:
     )
 
 
-def bits_per_value(case: Case, format: str) -> float:
-    """What a full page takes from the budget, side data included."""
-    cache = pagedkv.Cache([layer(case, format)], memory="1GiB", threads=1)
+def bytes_per_token(cache: pagedkv.Cache) -> float:
+    """What a full page takes from an empty cache's budget, side data included."""
     page = cache.stats().page_size
     step = cache.step({cache.sequence(): page})
     used = cache.stats().used_bytes
     step.abort()
-    return used / page / (case.kv_bytes(1) / case.stored_tokens)
+    return used / page
+
+
+def bits_per_value(case: Case, format: str) -> float:
+    cache = pagedkv.Cache([layer(case, format)], memory="1GiB", threads=1)
+    return bytes_per_token(cache) / (case.kv_bytes(1) / case.stored_tokens)
 
 
 def append(

@@ -13,6 +13,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from bench import ours
 from bench.case import Array
 from bench.session import Session
 from bench.suites.quality.rivals import BLOCK, RIVALS
@@ -72,18 +73,11 @@ class _Reader:
             self._session.figure(self._case, name, "enable", time.perf_counter() - start, unit="s")
             logger.removeHandler(said)
             self._record(name, self._logits(use_cache=True), at_most=most, aim=aim)
-            used = self._page_bytes(handle.cache)
+            used = ours.bytes_per_token(handle.cache)
         with enable(self._model, format="float16") as handle:
-            bits = 16 * used / self._page_bytes(handle.cache)
+            bits = 16 * used / ours.bytes_per_token(handle.cache)
         self._session.figure(self._case, name, "bits per value", bits, unit="", at_most=most_bits)
         return bool(said.buffer)
-
-    @staticmethod
-    def _page_bytes(cache: Any) -> int:
-        step = cache.step({cache.sequence(): cache.stats().page_size})
-        used = int(cache.stats().used_bytes)
-        step.abort()
-        return used
 
     def rounded(self, name: str, bits: float, rounding: Callable[[Array], Array]) -> None:
         """Stock float32 attention on rounded keys and values, a query's own among them."""

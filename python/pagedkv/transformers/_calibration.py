@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pagedkv import Cache, Layer, Rope
-from pagedkv.transformers._layout import vocabulary_size
+from pagedkv.transformers._layout import fixed_integers, vocabulary_size
 from pagedkv.transformers._rotary import stable_length
 
 _TOKENS = 256
@@ -23,25 +23,20 @@ _PEAK = 32  # The sample's largest stored key. FP8's E4M3 has room for 14 times 
 def sample_ids(decoder: Any) -> torch.Tensor:
     """From the first tenth of a large vocabulary, where tokenizers put their common tokens."""
     size = vocabulary_size(decoder)
-    return _drawn(max(size // 10, min(size, 1000)), min(_TOKENS, _context(decoder.config)))
+    return fixed_integers(max(size // 10, min(size, 1000)), min(_TOKENS, _context(decoder.config)))
 
 
 def scattered_positions(config: Any, count: int) -> torch.Tensor:
     """All over the context, since an offset in the keys changes with the position."""
     positions = torch.arange(count, device="cpu")
     # At equal gaps, a rotary channel that turns once in each gap would seem to stand still.
-    positions[1:] += _drawn(_context(config) - count + 1, count - 1).sort().values
+    positions[1:] += fixed_integers(_context(config) - count + 1, count - 1).sort().values
     return positions
 
 
 def _context(config: Any) -> int:
     limit = stable_length(config)
     return limit - 1 if limit else getattr(config, "max_position_embeddings", None) or _TOKENS
-
-
-def _drawn(bound: int, count: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(bound, (count,), generator=generator, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._device import device_of
 from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._engine import make_engine
-from pagedkv.transformers._formats import WeightWatch, checked_layers, needs_measuring
+from pagedkv.transformers._formats import checked_layers, needs_measuring
 from pagedkv.transformers._identity import model_id
 from pagedkv.transformers._layout import FORMATS, Layout, probe, vocabulary_size
 from pagedkv.transformers._members import Members
@@ -27,6 +27,7 @@ from pagedkv.transformers._rotary import has_rotary_embedding, ranked_ropes, sta
 from pagedkv.transformers._scopes import Scopes
 from pagedkv.transformers._storage import make_layers
 from pagedkv.transformers._trial import Loss, Trial, compare, evaluating, run_trial
+from pagedkv.transformers._weight_watch import WeightWatch
 
 _STORAGE_OPTIONS = ("value_format", "key_scale", "value_scale")
 _CACHE_OPTIONS = set(inspect.signature(Cache).parameters) - {"layers", "states", "memory", "device"}

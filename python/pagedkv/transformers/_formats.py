@@ -34,7 +34,6 @@ _NOISE = 3
 _WIDER = {"int8": "float16", "int4": "int8", "float8_e4m3": "int8", "float8_e5m2": "int8"}
 _MOST_ADDED_BITS = 1  # For each value, on average.
 _SHARE_TO_REMOVE = 0.95  # Of the error that wider keys in every layer would remove.
-_LOGGER = logging.getLogger("pagedkv")
 
 
 @dataclass(frozen=True)
@@ -77,25 +76,6 @@ class _Meter:
         )
         next(trial.logits(trial.lossless, ids, positions=positions, last=1, observer=observe))
         return found
-
-
-class WeightWatch:
-    """Says once that the formats were measured on other weights than the model now has."""
-
-    def __init__(self, members: Members) -> None:
-        self._measured = self._versions(members)
-
-    @staticmethod
-    def _versions(members: Members) -> set[tuple[int, int]]:
-        return {(id(each), each._version) for each in members.parameters if not each.is_inference()}
-
-    def check(self, members: Members) -> None:
-        if self._measured and not self._measured <= self._versions(members):
-            self._measured = set()
-            _LOGGER.warning(
-                "pagedkv measured its formats on weights that have changed since. If they changed "
-                "much, call enable() again."
-            )
 
 
 @contextmanager
@@ -247,4 +227,5 @@ def _log_change(name: str, asked: list[Layer], verdict: _Verdict) -> None:
     message += f" is {after:.2g}" if before is None else f" falls from {before:.2g} to {after:.2g}"
     message += ". handle.check() gives the figure for a text"
     # Python shows no lower level by default, and the user should see what was not asked for.
-    _LOGGER.log(logging.INFO if before is None and not wider else logging.WARNING, "%s.", message)
+    level = logging.INFO if before is None and not wider else logging.WARNING
+    logging.getLogger("pagedkv").log(level, "%s.", message)

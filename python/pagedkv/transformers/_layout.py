@@ -152,11 +152,14 @@ def vocabulary_size(decoder: Any) -> int:
     return len(decoder.get_input_embeddings().weight)
 
 
-def sample_tokens(decoder: Any, *shape: int) -> torch.Tensor:
-    """Fixed ids that leave the global random state alone."""
+def fixed_integers(bound: int, *shape: int) -> torch.Tensor:
+    """They look random, are the same on every call, and leave the global random state alone."""
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(decoder.config.vocab_size, shape, generator=generator, device="cpu")
-    return tokens.to(decoder.device)
+    return torch.randint(bound, shape, generator=generator, device="cpu")
+
+
+def sample_tokens(decoder: Any, *shape: int) -> torch.Tensor:
+    return fixed_integers(decoder.config.vocab_size, *shape).to(decoder.device)
 
 
 def _watch(decoder: Any, position: int, shift: int) -> tuple[_Watcher, Any]:
