@@ -46,6 +46,7 @@ pagedkv_add_suite(kernel_suite
   kernels/formats_test.cpp
   kernels/kernels.cpp
   kernels/normalization_test.cpp
+  kernels/patterns_test.cpp
   kernels/shapes_test.cpp
   kernels/splitting_test.cpp
 )
@@ -66,6 +67,8 @@ if(PAGEDKV_EMULATE_AVX512)
 endif()
 
 pagedkv_add_suite(cache_suite
+  cache/bidirectional_test.cpp
+  cache/chunk_test.cpp
   cache/random_test.cpp
   cache/reuse_test.cpp
   cache/rewind_test.cpp

@@ -63,6 +63,11 @@ struct Append {
   std::span<const Token> tokens{};  ///< With ids, the tokens can be reused once committed.
   /// Makes the tokens a tree: each one's parent, an earlier index or -1 for a root.
   std::span<const int64_t> parents{};
+  /// Ranges of indexes into the new tokens, in any order, that do not overlap. A token in one sees
+  /// up to the range's last token, within its chunk. No hit, rewind point or accepted path ends
+  /// inside a range. Give such tokens ids that no causal token has, as an image's are. Not for a
+  /// tree that branches, nor for device "external".
+  std::span<const Range> bidirectional{};
 };
 
 /// For `Cache::step` and `Cache::fits`.

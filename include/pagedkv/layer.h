@@ -55,6 +55,8 @@ struct Layer {
   /// Attention and `read` undo it. Each is [kv_heads][head_dim], or empty for all 0 and all 1.
   std::vector<float> key_center{};
   std::vector<float> key_spread{};
+  /// A query sees only the keys of its own run of this many positions, and of its `window`.
+  std::optional<int64_t> chunk{};
 
   bool operator==(const Layer&) const = default;
 };

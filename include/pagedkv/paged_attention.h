@@ -102,7 +102,7 @@ PAGEDKV_API void write_packed(const Layer& layer, const TensorView& k,
                               const TensorView& slot_mapping, const Options& options = {});
 
 /// `paged_attention` over what `write_packed` has stored for that layer. If the layer has a
-/// `window`, the plan must have the same.
+/// `window` or a `chunk`, the plan must have the same.
 PAGEDKV_API void packed_attention(const AttentionPlan& plan, const Layer& layer,
                                   const TensorView& q, const TensorView& pool,
                                   const MutableTensorView& out,

@@ -119,6 +119,8 @@ typedef struct pagedkv_layer {
   int64_t key_center_count;
   const float* key_spread;
   int64_t key_spread_count;
+  /// A query sees only the keys of its own run of this many positions. None by default.
+  int64_t chunk;
 } pagedkv_layer;
 
 /// One recurrent tensor for each sequence.
@@ -175,6 +177,12 @@ typedef struct pagedkv_lookup_options {
   int64_t limit;      ///< The longest hit wanted.
 } pagedkv_lookup_options;
 
+/// The positions from `start` up to, but not including, `stop`.
+typedef struct pagedkv_range {
+  int64_t start;
+  int64_t stop;
+} pagedkv_range;
+
 /// The new tokens of one sequence in a step.
 typedef struct pagedkv_append {
   int64_t struct_size;
@@ -184,6 +192,12 @@ typedef struct pagedkv_append {
   const int64_t* tokens;
   /// NULL, or makes the tokens a tree: each one's parent, an earlier index or -1 for a root.
   const int64_t* parents;
+  /// NULL, or ranges of indexes into the new tokens, in any order, that do not overlap. A token in
+  /// one sees up to the range's last token, within its chunk. No hit, rewind point or accepted path
+  /// ends inside a range. Give such tokens ids that no causal token has, as an image's are. Not for
+  /// a tree that branches, nor for device "external".
+  const pagedkv_range* bidirectional;
+  int64_t bidirectional_count;
 } pagedkv_append;
 
 /// For `pagedkv_cache_step` and `pagedkv_cache_fits`.
@@ -264,12 +278,6 @@ PAGEDKV_API pagedkv_status pagedkv_cache_page_count(const pagedkv_cache* cache, 
 /// For `pagedkv_sequence_fork`: wherever the sequence ends.
 #define PAGEDKV_END 0x7fffffffffffffff
 
-/// The positions from `start` up to, but not including, `stop`.
-typedef struct pagedkv_range {
-  int64_t start;
-  int64_t stop;
-} pagedkv_range;
-
 /// Closes the sequence and frees the handle. Inside an open step, it closes when the step ends.
 PAGEDKV_API void pagedkv_sequence_destroy(pagedkv_sequence* sequence);
 
@@ -347,6 +355,10 @@ typedef struct pagedkv_attend_options {
   const DLTensor* sink_logits;
   /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
   const DLTensor* lse;
+  /// [query_heads]: a score then loses slope * the distance between the positions of its query and
+  /// its key. On CUDA such a call does not use the tensor cores.
+  const DLTensor* alibi_slopes;
+  int64_t causal;  ///< Whether to ignore the step's `bidirectional` ranges in this call.
 } pagedkv_attend_options;
 
 /// The new tokens of `sequence` that stay: their indexes in the step, a path from a root.
@@ -365,7 +377,7 @@ typedef struct pagedkv_page_table {
   const int64_t* slots;  ///< For each new token, page id * page_size + its place in the page.
   int64_t slot_count;
   /// Sequence i attends to the pages `indices[indptr[i]]` up to `indices[indptr[i + 1]]`, with
-  /// `last_page_len[i]` tokens in the last. Under a window, the first may start before it.
+  /// `last_page_len[i]` tokens in the last. The first may start before a window or chunk.
   const int32_t* indptr;
   const int32_t* indices;
   const int32_t* last_page_len;
@@ -385,9 +397,9 @@ PAGEDKV_API pagedkv_status pagedkv_step_positions(const pagedkv_step* step, int6
 PAGEDKV_API pagedkv_status pagedkv_step_write(pagedkv_step* step, int64_t layer, const DLTensor* k,
                                               const DLTensor* v);
 
-/// Writes `k` and `v`, then attends causally into `out`, [tokens, query_heads, value_dim]. With
-/// both NULL, the layer (or the one that it shares) must have been written in this step. `out` may
-/// be `q` itself, but not overlap it otherwise.
+/// Writes `k` and `v`, then attends into `out`, [tokens, query_heads, value_dim]: causally, but for
+/// the step's `bidirectional` ranges. With both NULL, the layer (or the one that it shares) must
+/// have been written in this step. `out` may be `q` itself, but not overlap it otherwise.
 PAGEDKV_API pagedkv_status pagedkv_step_attend(pagedkv_step* step, int64_t layer, const DLTensor* q,
                                                const DLTensor* k, const DLTensor* v,
                                                const DLTensor* out,
@@ -410,8 +422,9 @@ PAGEDKV_API pagedkv_status pagedkv_step_page_table(const pagedkv_step* step,
 /// Makes the new tokens part of their sequences. One that `accept` leaves out keeps them all; a
 /// branching tree must be named. Never runs out of pages, and never commits only a part of the
 /// batch. The handle must still be destroyed.
-/// Errors: PAGEDKV_CANNOT_REWIND for a path that ends where no state was set. A layer or state that
-/// was not written (PAGEDKV_INVALID_ARGUMENT), or a failing device or executor, also aborts it.
+/// Errors: PAGEDKV_CANNOT_REWIND for a path that ends where no state was set, or inside a
+/// bidirectional range. A layer or state that was not written (PAGEDKV_INVALID_ARGUMENT), or a
+/// failing device or executor, also aborts it.
 PAGEDKV_API pagedkv_status pagedkv_step_commit(pagedkv_step* step, const pagedkv_accept* accept,
                                                int64_t count);
 
@@ -540,7 +553,7 @@ PAGEDKV_API void pagedkv_executor_destroy(pagedkv_executor* executor);
 typedef struct pagedkv_record_info {
   int64_t struct_size;
   int64_t version;        ///< Of the record format.
-  const char* kind;       ///< "sequence"; or from a store, "block", "states" or "marker".
+  const char* kind;       ///< "sequence"; or from a store, "block", "states" and others.
   const char* model_id;   ///< That of the cache which wrote it.
   int64_t model_id_size;  ///< In bytes, since one from another language may hold a null byte.
   int64_t length;         ///< The position at which its tokens end.

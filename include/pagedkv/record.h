@@ -22,7 +22,7 @@ struct RecordInfo {
   };
 
   int64_t version = 0;   ///< Of the record format.
-  std::string kind;      ///< "sequence"; or from a store, "block", "states" or "marker".
+  std::string kind;      ///< "sequence"; or from a store, "block", "states" and others.
   std::string model_id;  ///< That of the cache which wrote it.
   int64_t length = 0;    ///< The position at which its tokens end.
   int64_t bytes = 0;     ///< The size of the file.

@@ -54,7 +54,8 @@ class PAGEDKV_API Sequence {
   /// Drops the tokens from position `length` on. Errors: as for `fork`.
   void truncate(int64_t length);
 
-  /// The greatest position up to `at` that `fork` and `truncate` accept. 0 always works.
+  /// The greatest position up to `at` that `fork` and `truncate` accept. 0 always works, and no
+  /// position inside a bidirectional range does.
   /// Errors: InvalidArgument outside [0, length].
   [[nodiscard]] int64_t rewind_point(int64_t at) const;
 

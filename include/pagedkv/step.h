@@ -25,6 +25,10 @@ struct AttendOptions {
   std::optional<TensorView> sink_logits{};
   /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
   std::optional<MutableTensorView> lse{};
+  /// [query_heads]: a score then loses slope * the distance between the positions of its query and
+  /// its key. On CUDA such a call does not use the tensor cores.
+  std::optional<TensorView> alibi_slopes{};
+  bool causal = false;  ///< Ignore the step's `bidirectional` ranges in this call.
 };
 
 /// The new tokens of `sequence` that stay: their indexes in the step, a path from a root.
@@ -38,7 +42,7 @@ struct PageTable {
   std::vector<std::array<int64_t, 2>> copies;  ///< Whole pages, {from, to}, to copy first.
   std::vector<int64_t> slots;  ///< For each new token, page id * page_size + its place in the page.
   /// Sequence i attends to the pages `indices[indptr[i]]` up to `indices[indptr[i + 1]]`, with
-  /// `last_page_len[i]` tokens in the last. Under a window, the first may start before it.
+  /// `last_page_len[i]` tokens in the last. The first may start before a window or chunk.
   std::vector<int32_t> indptr;
   std::vector<int32_t> indices;
   std::vector<int32_t> last_page_len;
@@ -67,9 +71,10 @@ class PAGEDKV_API Step {
   /// written.
   void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v = {});
 
-  /// Writes `k` and `v` if they are given, then attends causally into `out`,
-  /// [tokens, query_heads, value_dim]. Without them, the layer (or the one that it shares) must
-  /// have been written in this step. `out` may be `q` itself, but not overlap it otherwise.
+  /// Writes `k` and `v` if they are given, then attends into `out`,
+  /// [tokens, query_heads, value_dim]: causally, but for the step's `bidirectional` ranges. Without
+  /// `k` and `v`, the layer (or the one that it shares) must have been written in this step. `out`
+  /// may be `q` itself, but not overlap it otherwise.
   void attend(int64_t layer, const TensorView& q, const std::optional<TensorView>& k,
               const std::optional<TensorView>& v, const MutableTensorView& out,
               const AttendOptions& options = {});
@@ -87,8 +92,9 @@ class PAGEDKV_API Step {
 
   /// Makes the new tokens part of their sequences. One that `accept` leaves out keeps them all,
   /// unless they branch. Never runs out of pages, and never commits only a part of the batch.
-  /// Errors: InvalidArgument for a bad path; CannotRewind for one that ends where no state was set.
-  /// An unwritten layer or state (InvalidArgument), or a failing device or executor, aborts too.
+  /// Errors: InvalidArgument for a bad path; CannotRewind for one that ends where no state was set,
+  /// or inside a bidirectional range. An unwritten layer or state (InvalidArgument), or a failing
+  /// device or executor, aborts too.
   void commit(std::span<const Accept> accept = {});
 
   /// Leaves every sequence as it was. Does nothing if the step has ended.

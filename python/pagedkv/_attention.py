@@ -225,7 +225,7 @@ def packed_attention(
 ) -> Any:
     """`paged_attention` over what `write_packed` has stored for that layer.
 
-    If the layer has a `window`, the plan must have the same.
+    If the layer has a `window` or a `chunk`, the plan must have the same.
     """
     described = _native("packed_attention", plan), _checked("packed_attention", layer)
     options = scale, softcap, sink_logits, alibi_slopes, out, return_lse

@@ -157,6 +157,7 @@ class Cache:
         batch: Mapping[Sequence, int | _Ints],
         *,
         parents: Mapping[Sequence, _Ints] | None = None,
+        bidirectional: Mapping[Sequence, Iterable[Iterable[int]]] | None = None,
         per_token: bool = False,
         stream: Any = None,
     ) -> Step:
@@ -166,6 +167,10 @@ class Cache:
             batch: Maps each sequence to a count of new tokens, or to their ids. Only tokens with
                 ids can be reused.
             parents: Makes a sequence's new tokens a tree: the index of each one's parent, or -1.
+            bidirectional: Maps a sequence to (start, stop) ranges of indexes into its new tokens.
+                A token in one sees up to the range's last token, within its chunk. No hit, rewind
+                point or accepted path ends inside a range. Give such tokens ids that no causal
+                token has, as an image's are.
             per_token: Reserves a snapshot of the states for each new token.
             stream: On a GPU, where the step's calls enqueue their work: a `torch.cuda.Stream`, an
                 object with `__cuda_stream__`, or a `cudaStream_t` as an integer. By default torch's
@@ -173,10 +178,11 @@ class Cache:
 
         Raises:
             InvalidArgument: For an empty batch, or a sequence that is closed, foreign or in another
-                open step.
+                open step; for ranges that overlap, in a tree that branches or on device "external".
             IoError: If the disk has no room for pages that spill.
         """
-        return self._core.step(batch, parents, per_token, stream_of_step(stream, self._gpu), stream)
+        handle = stream_of_step(stream, self._gpu)
+        return self._core.step(batch, parents, bidirectional, per_token, handle, stream)
 
     def fits(self, batch: Mapping[Sequence, int | _Ints], *, per_token: bool = False) -> bool:
         """Whether `step` would find its pages now. Raises InvalidArgument as `step` does."""

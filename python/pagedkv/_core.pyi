@@ -67,6 +67,8 @@ class Step:
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: _Tensor | None = None,
+        alibi_slopes: _Tensor | None = None,
+        causal: bool = False,
         out: _T | None = None,
         return_lse: Literal[False] = False,
     ) -> _T: ...
@@ -81,6 +83,8 @@ class Step:
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: _Tensor | None = None,
+        alibi_slopes: _Tensor | None = None,
+        causal: bool = False,
         out: _T | None = None,
         return_lse: Literal[True],
     ) -> tuple[_T, _T]: ...
@@ -110,7 +114,13 @@ class Cache:
     def flush(self) -> None: ...
     def sequence(self, tokens: object, scope: str | None, limit: int | None) -> Sequence: ...
     def step(
-        self, batch: object, parents: object, per_token: bool, stream: int, stream_owner: object
+        self,
+        batch: object,
+        parents: object,
+        bidirectional: object,
+        per_token: bool,
+        stream: int,
+        stream_owner: object,
     ) -> Step: ...
     def fits(self, batch: object, per_token: bool) -> bool: ...
     def stats(self) -> dict[str, int]: ...

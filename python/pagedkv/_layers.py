@@ -107,6 +107,8 @@ class Layer:
             (key - key_center) / key_spread, after `rope`. Attention and `read` undo it. It is
             copied as float32, and is 0 by default.
         key_spread: The same, positive, and 1 by default.
+        chunk: A query sees only the keys of its own run of this many positions, and of its
+            `window` if it has one.
 
     Raises:
         InvalidArgument: For a wrong type or shape, or an unknown format. `Cache` checks the rest.
@@ -126,6 +128,7 @@ class Layer:
     shares: int | None = None
     key_center: Any = field(default=None, repr=False)
     key_spread: Any = field(default=None, repr=False)
+    chunk: int | None = None
     _key_center_bytes: bytes = field(default=b"", init=False, repr=False, compare=False)
     _key_spread_bytes: bytes = field(default=b"", init=False, repr=False, compare=False)
 

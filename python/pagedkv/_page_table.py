@@ -14,7 +14,7 @@ class PageTable:
         copies: [pairs, 2]: whole pages to copy first, from and to.
         slots: Where to write each new token: page id * page_size + its place in the page.
         indptr, indices: Sequence i attends to the pages `indices[indptr[i] : indptr[i + 1]]`, its
-            new tokens included. Under a window, the first page may start before the window does.
+            new tokens included. The first page may start before a window or chunk does.
         last_page_len: The tokens in the last page of each sequence.
     """
 

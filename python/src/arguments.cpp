@@ -42,6 +42,17 @@ std::optional<std::vector<int64_t>> copy_int64_row(nb::handle value) {
   return std::vector(first, first + buffer.shape[0]);
 }
 
+Range to_range(nb::handle value, const char* call) {
+  const Argument range{call, "a range"};
+  if (PyRange_Check(value.ptr())) {
+    if (to_int(value.attr("step"), range) != 1) refuse(range, value, "one with a step of 1");
+    return {to_int(value.attr("start"), range), to_int(value.attr("stop"), range)};
+  }
+  const nb::tuple ends = to_items(value, range, "(start, stop)");
+  if (ends.size() != 2) refuse(range, value, "(start, stop)");
+  return {to_int(ends[0], {call, "a start"}), to_int(ends[1], {call, "a stop"})};
+}
+
 }  // namespace
 
 void refuse(Argument argument, std::string_view problem) {
@@ -135,6 +146,14 @@ std::vector<int64_t> to_ints(nb::handle value, Argument argument) {
     result.push_back(to_int(item, {argument.call, element.c_str()}));
   }
   return result;
+}
+
+std::vector<Range> to_ranges(nb::handle value, Argument argument) {
+  std::vector<Range> ranges;
+  for (const nb::handle item : to_items(value, argument, "a list of (start, stop)")) {
+    ranges.push_back(to_range(item, argument.call));
+  }
+  return ranges;
 }
 
 bool is_scalar(nb::handle value) {

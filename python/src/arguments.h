@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "pagedkv/sequence.h"
+
 namespace pagedkv::python {
 
 namespace nb = nanobind;
@@ -50,6 +52,9 @@ std::vector<std::pair<nb::object, nb::object>> to_pairs(nb::handle value, Argume
 
 /// A list, tuple or range of integers, or a 1-D tensor of any integer type.
 std::vector<int64_t> to_ints(nb::handle value, Argument argument);
+
+/// An iterable of (start, stop), or of ranges with a step of 1.
+std::vector<Range> to_ranges(nb::handle value, Argument argument);
 
 /// Whether `value` is one number, as a tensor of shape [1] is not.
 bool is_scalar(nb::handle value);

@@ -46,14 +46,22 @@ class Batch {
   void set_parents(nb::handle parents) {
     constexpr Argument kParents{"step", "parents"};
     for (const auto& [key, value] : to_pairs(parents, kParents, "a dict from sequences to lists")) {
-      const Sequence* sequence = &to_sequence(key, {"step", "a key of parents"});
-      const auto append = std::ranges::find(appends_, sequence, &Append::sequence);
-      if (append == appends_.end()) refuse(kParents, "names a sequence that is not in the batch");
-      append->parents = lists_.emplace_back(to_ints(value, kParents));
+      Append& append = append_of(to_sequence(key, {"step", "a key of parents"}), kParents);
+      append.parents = lists_.emplace_back(to_ints(value, kParents));
       // C++ would take an empty list for a chain.
-      if (append->parents.empty() && size_of(*append) > 0) {
+      if (append.parents.empty() && size_of(append) > 0) {
         refuse(kParents, "holds an empty list; pass one parent for each new token");
       }
+    }
+  }
+
+  void set_bidirectional(nb::handle ranges) {
+    constexpr Argument kRanges{"step", "bidirectional"};
+    for (const auto& [key, value] :
+         to_pairs(ranges, kRanges, "a dict from sequences to lists of (start, stop)")) {
+      Append& append = append_of(to_sequence(key, {"step", "a key of bidirectional"}), kRanges);
+      append.bidirectional =
+          ranges_.emplace_back(to_ranges(value, {"step", "a value of bidirectional"}));
     }
   }
 
@@ -69,8 +77,15 @@ class Batch {
  private:
   static int64_t size_of(const Append& append) { return append.count + std::ssize(append.tokens); }
 
+  Append& append_of(const Sequence& sequence, Argument argument) {
+    const auto append = std::ranges::find(appends_, &sequence, &Append::sequence);
+    if (append == appends_.end()) refuse(argument, "names a sequence that is not in the batch");
+    return *append;
+  }
+
   std::vector<std::pair<nb::object, nb::object>> entries_;
   std::vector<std::vector<int64_t>> lists_;  // Growing it moves the lists, not their elements.
+  std::vector<std::vector<Range>> ranges_;
   std::vector<Append> appends_;
 };
 
@@ -129,9 +144,11 @@ void flush(CacheHandle& self) {
 }
 
 StepHandle make_step(CacheHandle& self, nb::handle entries, nb::handle parents,
-                     nb::handle per_token, nb::handle stream, nb::handle stream_owner) {
+                     nb::handle bidirectional, nb::handle per_token, nb::handle stream,
+                     nb::handle stream_owner) {
   Batch batch(entries, "step");
   if (!parents.is_none()) batch.set_parents(parents);
+  if (!bidirectional.is_none()) batch.set_bidirectional(bidirectional);
   const StepOptions options{.per_token = to_bool(per_token, {"step", "per_token"}),
                             .stream = to_stream(stream)};
   Step step = without_gil([&] { return self.cache.step(batch.appends(), options); });
@@ -173,8 +190,8 @@ void bind_cache(nb::module_& module) {
       .def("load", load, any("path"))
       .def("flush", flush)
       .def("sequence", make_sequence, any("tokens"), any("scope"), any("limit"))
-      .def("step", make_step, any("batch"), any("parents"), any("per_token"), any("stream"),
-           any("stream_owner"))
+      .def("step", make_step, any("batch"), any("parents"), any("bidirectional"), any("per_token"),
+           any("stream"), any("stream_owner"))
       .def("fits", fits, any("batch"), any("per_token"))
       .def("stats", stats)
       .def("page_count", [](const CacheHandle& self) { return self.cache.page_count(); })

@@ -85,7 +85,8 @@ Layer to_layer(nb::handle layer) {
           .latent = fields.get("latent", to_bool),
           .shares = fields.optional("shares", to_int),
           .key_center = fields.get("_key_center_bytes", to_channels),
-          .key_spread = fields.get("_key_spread_bytes", to_channels)};
+          .key_spread = fields.get("_key_spread_bytes", to_channels),
+          .chunk = fields.optional("chunk", to_int)};
 }
 
 State to_state(nb::handle state) {

@@ -31,23 +31,8 @@ void slide(SequenceHandle& self, nb::handle window, nb::handle sinks) {
   self.sequence.slide(to_int(window, {"slide", "window"}), to_int(sinks, {"slide", "sinks"}));
 }
 
-Range to_range(nb::handle value) {
-  constexpr Argument kRange{"keep", "a range"};
-  if (PyRange_Check(value.ptr())) {
-    if (to_int(value.attr("step"), kRange) != 1) refuse(kRange, value, "one with a step of 1");
-    return {to_int(value.attr("start"), kRange), to_int(value.attr("stop"), kRange)};
-  }
-  const nb::tuple ends = to_items(value, kRange, "(start, stop)");
-  if (ends.size() != 2) refuse(kRange, value, "(start, stop)");
-  return {to_int(ends[0], {"keep", "a start"}), to_int(ends[1], {"keep", "a stop"})};
-}
-
 void keep(SequenceHandle& self, nb::handle ranges) {
-  std::vector<Range> kept;
-  for (const nb::handle item : to_items(ranges, {"keep", "ranges"}, "a list of (start, stop)")) {
-    kept.push_back(to_range(item));
-  }
-  self.sequence.keep(kept);
+  self.sequence.keep(to_ranges(ranges, {"keep", "ranges"}));
 }
 
 std::pair<Tensor, Tensor> read_outputs(nb::handle out, const Layer& layer, int64_t tokens,

@@ -42,7 +42,8 @@ void write(StepHandle& self, nb::handle layer, nb::handle k, nb::handle v) {
 }
 
 nb::object attend(StepHandle& self, nb::handle layer, nb::handle q, nb::handle k, nb::handle v,
-                  nb::handle scale, nb::handle softcap, nb::handle sink_logits, nb::handle out,
+                  nb::handle scale, nb::handle softcap, nb::handle sink_logits,
+                  nb::handle alibi_slopes, nb::handle causal, nb::handle out,
                   nb::handle return_lse) {
   const size_t index = to_index(layer, {"attend", "layer"}, self.model->layers.size(), "layers");
   const Layer& shape = self.model->layers[index];
@@ -52,9 +53,13 @@ nb::object attend(StepHandle& self, nb::handle layer, nb::handle q, nb::handle k
   const std::optional<Tensor> values = optional_input(v, {"attend", "v"}, stream);
   const std::optional<Tensor> sinks =
       optional_input(sink_logits, {"attend", "sink_logits"}, stream);
+  const std::optional<Tensor> slopes =
+      optional_input(alibi_slopes, {"attend", "alibi_slopes"}, stream);
   AttendOptions options{.scale = unless_none(to_double, scale, {"attend", "scale"}),
                         .softcap = unless_none(to_double, softcap, {"attend", "softcap"}),
-                        .sink_logits = view_of(sinks)};
+                        .sink_logits = view_of(sinks),
+                        .alibi_slopes = view_of(slopes),
+                        .causal = to_bool(causal, {"attend", "causal"})};
 
   const std::array sizes{self.tokens, shape.query_heads, shape.value_dim.value_or(shape.head_dim)};
   const Tensor result = out.is_none()
@@ -150,13 +155,17 @@ void bind_step(nb::module_& module) {
       .def("write", write, any("layer"), any("k"), optional("v"),
            "Stores the new tokens of `layer` without attending. A latent layer takes no `v`.")
       .def("attend", attend, any("layer"), any("q"), optional("k"), optional("v"), nb::kw_only(),
-           optional("scale"), optional("softcap"), optional("sink_logits"), optional("out"),
+           optional("scale"), optional("softcap"), optional("sink_logits"),
+           optional("alibi_slopes"), any("causal") = false, optional("out"),
            any("return_lse") = false,
-           "Writes `k` and `v` if they are given, then attends causally.\n\n"
+           "Writes `k` and `v` if they are given, then attends.\n\n"
+           "Attention is causal but for the step's `bidirectional` ranges, which `causal=True`\n"
+           "makes this call ignore.\n\n"
            "Tensors are [tokens, heads, dim], the sequences in the batch's order. The result is\n"
            "`out`, or a new tensor of the kind and dtype of `q`. `scale` defaults to\n"
            "1 / sqrt(head_dim). `softcap` turns scores into softcap * tanh(score / softcap).\n"
            "`sink_logits`, [query_heads], adds a logit with no value to each head. With\n"
+           "`alibi_slopes`, [query_heads], a score loses slope * its key's distance. With\n"
            "`return_lse` the natural log-sum-exp, [tokens, query_heads] in float32, comes second.")
       .def("state", state, any("i"),
            "A copy of state `i` before the step, [sequences, ...], on the cache's device.")
@@ -172,7 +181,8 @@ void bind_step(nb::module_& module) {
            "`accept` maps a sequence to the indexes of its new tokens that stay, a path from a\n"
            "root. A branching tree needs it.\n\n"
            "Raises InvalidArgument for a bad path, and CannotRewind for one that ends where no\n"
-           "state was set. A layer or state left unwritten is an InvalidArgument that also aborts.")
+           "state was set, or inside a bidirectional range. A layer or state left unwritten is an\n"
+           "InvalidArgument that also aborts.")
       .def("abort", abort, "Leaves every sequence as it was. Does nothing if the step has ended.")
       .attr("__module__") = "pagedkv";
 }

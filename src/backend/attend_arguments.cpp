@@ -8,8 +8,7 @@
 namespace pagedkv {
 
 AttendArguments check_attend(const AttendShape& shape, const TensorView& q,
-                             const MutableTensorView& out, const AttendOptions& options,
-                             const std::optional<TensorView>& alibi_slopes) {
+                             const MutableTensorView& out, const AttendOptions& options) {
   const std::string_view call = shape.call;
   const auto check_floats = [&](const char* name, const TensorView& view,
                                 std::initializer_list<int64_t> sizes, std::string_view meaning) {
@@ -34,8 +33,9 @@ AttendArguments check_attend(const AttendShape& shape, const TensorView& q,
   if (options.sink_logits) {
     check_floats("sink_logits", *options.sink_logits, {shape.query_heads}, "[query_heads]");
   }
-  if (alibi_slopes)
-    check_floats("alibi_slopes", *alibi_slopes, {shape.query_heads}, "[query_heads]");
+  if (options.alibi_slopes) {
+    check_floats("alibi_slopes", *options.alibi_slopes, {shape.query_heads}, "[query_heads]");
+  }
   if (options.lse) {
     const Argument argument{call, "lse"};
     check_shape(argument, *options.lse, {shape.tokens, shape.query_heads}, "[tokens, query_heads]");
@@ -45,8 +45,12 @@ AttendArguments check_attend(const AttendShape& shape, const TensorView& q,
     require(!may_overlap(*options.lse, q) && !may_overlap(*options.lse, out), call,
             ": lse overlaps q or out; pass a separate tensor");
   }
-  return {q,           out,         {scale, options.softcap.value_or(0)}, options.sink_logits,
-          options.lse, alibi_slopes};
+  return {q,
+          out,
+          {scale, options.softcap.value_or(0)},
+          options.sink_logits,
+          options.lse,
+          options.alibi_slopes};
 }
 
 }  // namespace pagedkv

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string_view>
 
 #include "backend/kv_view.h"
@@ -21,7 +20,6 @@ struct AttendShape {
 };
 
 AttendArguments check_attend(const AttendShape& shape, const TensorView& q,
-                             const MutableTensorView& out, const AttendOptions& options,
-                             const std::optional<TensorView>& alibi_slopes = {});
+                             const MutableTensorView& out, const AttendOptions& options);
 
 }  // namespace pagedkv

@@ -19,7 +19,8 @@ namespace pagedkv {
 struct StepWork {
   const WritePlan& writes;
   std::span<const PageCopy> copies;  // To make before anything else.
-  /// The plan of a group, made when it is first asked for.
+  /// The plan that most of a group's `attend` calls will get, for a back end that prepares them.
+  /// It is made when it is first asked for.
   std::function<const AttentionPlan&(size_t group)> attention;
   Stream stream = nullptr;
 };
@@ -32,11 +33,12 @@ class StepRunner {
 
   /// `v` is null for a latent layer.
   virtual void write(size_t layer, const TensorView& k, const TensorView* v) = 0;
-  virtual void attend(size_t layer, const AttendArguments& with) = 0;
+  /// `plan` outlives the runner.
+  virtual void attend(size_t layer, const AttentionPlan& plan, const AttendArguments& with) = 0;
   virtual void write_and_attend(size_t layer, const TensorView& k, const TensorView* v,
-                                const AttendArguments& with) {
+                                const AttentionPlan& plan, const AttendArguments& with) {
     write(layer, k, v);
-    attend(layer, with);
+    attend(layer, plan, with);
   }
 
   /// One row for each of `WritePlan::states_before`, and of `states_after`.
@@ -51,7 +53,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual std::unique_ptr<StepRunner> start(StepWork work) = 0;
+  virtual std::unique_ptr<StepRunner> start(const StepWork& work) = 0;
 
   /// Decodes the tokens of `spans`, one after another. Both outputs are on the host, or both on
   /// the back end's device.

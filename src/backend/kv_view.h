@@ -91,7 +91,7 @@ struct AttendArguments {
   std::optional<TensorView> sink_logits{};
   std::optional<MutableTensorView> lse{};
   // [query head]. A finished score loses its head's slope times the distance between the positions
-  // of its query and its key. Only the CPU kernels take it.
+  // of its query and its key.
   std::optional<TensorView> alibi_slopes{};
 };
 

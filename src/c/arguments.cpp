@@ -49,6 +49,11 @@ void check_array(const void* elements, int64_t count, const char* name) {
   }
 }
 
+void check_counted(const void* values, int64_t count, const char* name, const char* count_name) {
+  if (values == nullptr || count != 0) return;
+  throw Misuse(std::string(name) + " is given, but " + count_name + " is 0; set both, or neither");
+}
+
 void read_struct(const void* from, int64_t index, std::span<std::byte> to, const char* name) {
   const size_t size = struct_size(from, name);
   const std::span given(static_cast<const std::byte*>(from) + index * size, size);
@@ -83,6 +88,12 @@ void write_array(std::span<const int64_t> values, int64_t* to, int64_t capacity,
                  to_string(values.size()));
   }
   std::copy(values.begin(), values.end(), to);
+}
+
+std::vector<Range> to_ranges(const pagedkv_range* ranges, int64_t count, const char* name) {
+  std::vector<Range> result;
+  for (const auto [start, stop] : array(ranges, count, name)) result.push_back({start, stop});
+  return result;
 }
 
 std::optional<int64_t> flagged(int64_t given, int64_t value, const char* name) {

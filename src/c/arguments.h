@@ -8,11 +8,14 @@
 #include <vector>
 
 #include "c/boundary.h"
+#include "pagedkv/sequence.h"
 
 namespace pagedkv::c {
 
 void check_pointer(const void* pointer, const char* name);
 void check_array(const void* elements, int64_t count, const char* name);
+/// A count that was forgotten would silently give the default in place of the values.
+void check_counted(const void* values, int64_t count, const char* name, const char* count_name);
 
 /// Copies element `index` of an array of the caller's structs, whatever their size, over the zeroed
 /// `to`.
@@ -68,6 +71,8 @@ template <class T>
 std::optional<T> unless_zero(T value) {
   return value == T{} ? std::nullopt : std::optional(value);
 }
+
+std::vector<Range> to_ranges(const pagedkv_range* ranges, int64_t count, const char* name);
 
 /// For a field of which 0 is a value, so that `has_<name>` says whether it is given.
 std::optional<int64_t> flagged(int64_t given, int64_t value, const char* name);

@@ -7,15 +7,36 @@ using namespace pagedkv::c;
 
 namespace {
 
-Append to_append(const pagedkv_append& append) {
-  const auto each_token = [&](const int64_t* values, const char* name) {
-    return values != nullptr ? array(values, append.count, name) : std::span<const int64_t>();
-  };
-  return {.sequence = &required(append.sequence, "a sequence of batch").sequence,
-          .count = append.count,
-          .tokens = each_token(append.tokens, "tokens"),
-          .parents = each_token(append.parents, "parents")};
-}
+/// The appends of a step, and the ranges that they point to.
+class Appends {
+ public:
+  Appends(const pagedkv_append* batch, int64_t count)
+      : appends_(read_each(batch, count, "batch",
+                           [this](const pagedkv_append& append) { return convert(append); })) {}
+
+  [[nodiscard]] std::span<const Append> all() const { return appends_; }
+
+ private:
+  Append convert(const pagedkv_append& append) {
+    const auto each_token = [&](const int64_t* values, const char* name) {
+      return values != nullptr ? array(values, append.count, name) : std::span<const int64_t>();
+    };
+    Append result{.sequence = &required(append.sequence, "a sequence of batch").sequence,
+                  .count = append.count,
+                  .tokens = each_token(append.tokens, "tokens"),
+                  .parents = each_token(append.parents, "parents")};
+    check_counted(append.bidirectional, append.bidirectional_count, "bidirectional",
+                  "bidirectional_count");
+    if (append.bidirectional_count != 0) {
+      result.bidirectional = ranges_.emplace_back(
+          to_ranges(append.bidirectional, append.bidirectional_count, "bidirectional"));
+    }
+    return result;
+  }
+
+  std::vector<std::vector<Range>> ranges_;  // Growing it moves the lists, not their elements.
+  std::vector<Append> appends_;
+};
 
 StepOptions to_step_options(const pagedkv_step_options* options) {
   const pagedkv_step_options given = read(options, "options");
@@ -53,8 +74,7 @@ pagedkv_status pagedkv_cache_flush(pagedkv_cache* cache) {
 pagedkv_status pagedkv_cache_step(pagedkv_cache* cache, const pagedkv_append* batch, int64_t count,
                                   const pagedkv_step_options* options, pagedkv_step** step) {
   return create(__func__, step, [&] {
-    return unwrap(cache).step(read_each(batch, count, "batch", to_append),
-                              to_step_options(options));
+    return unwrap(cache).step(Appends(batch, count).all(), to_step_options(options));
   });
 }
 
@@ -62,8 +82,8 @@ pagedkv_status pagedkv_cache_fits(const pagedkv_cache* cache, const pagedkv_appe
                                   int64_t count, const pagedkv_step_options* options,
                                   int32_t* fits) {
   return guard(__func__, [&] {
-    const std::vector<Append> appends = read_each(batch, count, "batch", to_append);
-    required(fits, "fits") = unwrap(cache).fits(appends, to_step_options(options));
+    const Appends appends(batch, count);
+    required(fits, "fits") = unwrap(cache).fits(appends.all(), to_step_options(options));
   });
 }
 

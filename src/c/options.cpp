@@ -19,12 +19,6 @@ std::optional<Format> to_format(pagedkv_format format, const char* name) {
   return static_cast<Format>(format);  // The constants have the enum's values.
 }
 
-/// A count that was forgotten would silently give the default in place of the values.
-void check_counted(const void* values, int64_t count, const char* name, const char* count_name) {
-  if (values == nullptr || count != 0) return;
-  throw Misuse(std::string(name) + " is given, but " + count_name + " is 0; set both, or neither");
-}
-
 std::optional<Rope> to_rope(const pagedkv_rope* given) {
   if (given == nullptr) return std::nullopt;
   const pagedkv_rope rope = read(given, "rope");
@@ -78,8 +72,9 @@ Layer to_layer(const pagedkv_layer& layer) {
           .shares = flagged(layer.has_shares, layer.shares, "shares"),
           .key_center =
               to_floats(layer.key_center, layer.key_center_count, "key_center", "key_center_count"),
-          .key_spread = to_floats(layer.key_spread, layer.key_spread_count, "key_spread",
-                                  "key_spread_count")};
+          .key_spread =
+              to_floats(layer.key_spread, layer.key_spread_count, "key_spread", "key_spread_count"),
+          .chunk = unless_zero(layer.chunk)};
 }
 
 CacheOptions to_cache_options(const pagedkv_cache_options* options) {

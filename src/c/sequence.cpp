@@ -39,10 +39,7 @@ pagedkv_status pagedkv_sequence_slide(pagedkv_sequence* sequence, int64_t window
 pagedkv_status pagedkv_sequence_keep(pagedkv_sequence* sequence, const pagedkv_range* ranges,
                                      int64_t count) {
   return guard(__func__, [&] {
-    std::vector<Range> kept;
-    for (const pagedkv_range range : array(ranges, count, "ranges")) {
-      kept.push_back({range.start, range.stop});
-    }
+    const std::vector<Range> kept = to_ranges(ranges, count, "ranges");
     unwrap(sequence).keep(kept);
   });
 }

@@ -15,7 +15,9 @@ AttendOptions to_attend_options(const pagedkv_attend_options* options) {
   return {.scale = unless_zero(given.scale),
           .softcap = unless_zero(given.softcap),
           .sink_logits = to_optional_view(given.sink_logits, "sink_logits"),
-          .lse = to_optional_view(given.lse, "lse")};
+          .lse = to_optional_view(given.lse, "lse"),
+          .alibi_slopes = to_optional_view(given.alibi_slopes, "alibi_slopes"),
+          .causal = given.causal != 0};
 }
 
 Accept to_accept(const pagedkv_accept& accept) {

@@ -55,6 +55,29 @@ bool branches(Member member, std::span<const int64_t> parents, int64_t count) {
   return !chain;
 }
 
+/// Checks ranges of indexes into the new tokens of `pending`, and gives them as positions.
+BidirectionalRanges resolve_ranges(Member member, const PendingAppend& pending,
+                                   std::span<const Range> given) {
+  BidirectionalRanges ranges;
+  for (const Range range : given) {
+    require(0 <= range.start && range.start <= range.stop && range.stop <= pending.count, member,
+            " has the bidirectional range [", range.start, ", ", range.stop,
+            "); start and stop count its new tokens, and must rise from 0 to ", pending.count);
+    if (range.start < range.stop) ranges.push_back(range);
+  }
+  std::ranges::sort(ranges, {}, &Range::start);
+  for (size_t i = 1; i < ranges.size(); ++i) {
+    require(ranges[i - 1].stop <= ranges[i].start, member, " has the bidirectional ranges [",
+            ranges[i - 1].start, ", ", ranges[i - 1].stop, ") and [", ranges[i].start, ", ",
+            ranges[i].stop, "), which overlap; join them or part them");
+  }
+  // A token that is alone in its range is causal.
+  std::erase_if(ranges, [](Range range) { return range.stop - range.start == 1; });
+  const int64_t before = pending.sequence->length;
+  for (Range& range : ranges) range = {before + range.start, before + range.stop};
+  return ranges;
+}
+
 Accepted check_path(Member member, const PendingAppend& pending, std::span<const int64_t> path) {
   int64_t previous = -1;
   for (const int64_t token : path) {
@@ -69,6 +92,12 @@ Accepted check_path(Member member, const PendingAppend& pending, std::span<const
   if (pending.snapshots.size() == 1 && count != 0 && count != pending.count) {
     fail<CannotRewind>(member, " accepts ", count, " of ", pending.count,
                        " tokens, where no recurrent state was set; use a per_token step");
+  }
+  const int64_t before = pending.sequence->length;
+  if (const int64_t whole = whole_length(pending.bidirectional, before + count) - before;
+      whole != count) {
+    fail<CannotRewind>(member, " accepts ", count, " tokens, which ends inside the bidirectional",
+                       " range that starts at ", whole, "; accept all of a range or none of it");
   }
   return {count, path};
 }
@@ -93,7 +122,15 @@ std::vector<PendingAppend> resolve_batch(std::string_view call, const CacheImpl&
             " new tokens, which overflows the ", kMaxBatchTokens, " that a step can take");
     tokens += pending.count;
     pending.tokens.assign(batch[i].tokens.begin(), batch[i].tokens.end());
+    if (!batch[i].bidirectional.empty()) {
+      require(!cache.is_external(), member,
+              " has bidirectional ranges, which the page table of device \"external\" cannot"
+              " express; leave them out");
+      pending.bidirectional = resolve_ranges(member, pending, batch[i].bidirectional);
+    }
     if (!branches(member, batch[i].parents, pending.count)) continue;
+    require(pending.bidirectional.empty(), member,
+            " has both bidirectional ranges and parents that branch; give them in separate steps");
     require(!cache.is_external(), member,
             " has parents that branch; device \"external\" cannot move the accepted tokens, so"
             " step a fork for each branch");

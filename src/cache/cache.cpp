@@ -26,9 +26,11 @@ void check_external(const CacheOptions& options) {
   for (size_t i = 0; i < options.layers.size(); ++i) {
     const Layer& layer = options.layers[i];
     require(!layer.rope, kWhere, "sees no keys, so it cannot apply the rope of layer ", i);
-    require(layer.window == options.layers[0].window && layer.latent == options.layers[0].latent,
-            kWhere, "cannot mix kinds of layer, but layer ", i,
-            " differs from layer 0 in window or latent; make a cache for each kind");
+    const Layer& first = options.layers[0];
+    require(
+        layer.window == first.window && layer.chunk == first.chunk && layer.latent == first.latent,
+        kWhere, "cannot mix kinds of layer, but layer ", i,
+        " differs from layer 0 in chunk, window or latent; make a cache for each kind");
   }
 }
 

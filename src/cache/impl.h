@@ -115,6 +115,8 @@ struct StepImpl {
 
   /// Plans the writes and copies shared pages, once `transaction` holds the pages.
   void start(Stream stream);
+  /// The plan of a group, made on first use. With `causal` it ignores bidirectional ranges.
+  const AttentionPlan& plan(size_t group, bool causal);
   void abort() noexcept;
   void end() noexcept;
 
@@ -124,7 +126,9 @@ struct StepImpl {
   bool per_token = false;
   std::optional<Transaction> transaction;  // Empty once the step has ended.
   WritePlan writes;
-  std::vector<std::optional<AttentionPlan>> plans;  // [group], made on first use.
+  std::vector<std::optional<AttentionPlan>> plans;  // [group]
+  // The same without the batch's bidirectional ranges. Empty if it has none.
+  std::vector<std::optional<AttentionPlan>> causal_plans;
   std::unique_ptr<StepRunner> runner;
   std::vector<bool> layers_written;
   std::vector<bool> states_written;

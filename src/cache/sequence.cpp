@@ -44,6 +44,11 @@ class LockedSequence {
     check_position(name, position);
     const int64_t point = rewind_point(cache->model, *pages, position);
     if (point == position) return;
+    if (whole_length(pages->bidirectional, position) != position) {
+      const Range range = ranges_after(pages->bidirectional, position).front();
+      fail<CannotRewind>(call_, ": ", name, " is ", position, ", inside the bidirectional range [",
+                         range.start, ", ", range.stop, "); the nearest rewind_point is ", point);
+    }
     fail<CannotRewind>(call_, ": ", name, " is ", position,
                        ", but the keys or the state needed there are gone; the nearest rewind_point"
                        " is ",
@@ -72,7 +77,8 @@ std::vector<Span> pin_range(const std::shared_ptr<SequenceImpl>& impl, int64_t l
   const GroupTable& table = sequence.pages->tables[cache.layer("read", layer).group];
   sequence.check_range(range);
   require(table.held.contains(range), "read: positions [", range.start, ", ", range.stop,
-          ") of layer ", layer, " are gone, at least in part: a window, slide or keep let them go");
+          ") of layer ", layer,
+          " are gone, at least in part: a window, chunk, slide or keep let them go");
   const int64_t page_size = cache.model.page_size;
   auto& entries = pinned.emplace(cache.manager.new_pins()).table.entries;
   std::vector<Span> spans;

@@ -56,10 +56,10 @@ class OpenStep {
 
   /// It also attends, if it is told what with.
   void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v,
-             const AttendArguments* with = nullptr) const {
+             const AttentionPlan* plan = nullptr, const AttendArguments* with = nullptr) const {
     step->layers_written[layer] = false;  // It stays false if the host's executor throws half-way.
     if (with != nullptr) {
-      step->runner->write_and_attend(layer, k, v ? &*v : nullptr, *with);
+      step->runner->write_and_attend(layer, k, v ? &*v : nullptr, *plan, *with);
     } else {
       step->runner->write(layer, k, v ? &*v : nullptr);
     }
@@ -111,14 +111,21 @@ void detail::StepImpl::start(Stream stream) {
   writes = plan_writes(model, transaction->batch());
   if (cache->is_external()) return;
   plans.resize(model.groups.size());
+  const auto is_causal = [](const PendingAppend& append) { return append.bidirectional.empty(); };
+  if (!std::ranges::all_of(transaction->batch(), is_causal)) causal_plans.resize(plans.size());
   layers_written.resize(model.layers.size());
   states_written.resize(model.states.size());
   const auto attention = [this](size_t group) -> const AttentionPlan& {
-    std::optional<AttentionPlan>& plan = plans[group];
-    if (!plan) plan = plan_attention(cache->model, group, transaction->batch(), writes);
-    return *plan;
+    return plan(group, false);
   };
   runner = cache->backend->start({writes, transaction->copies(), attention, stream});
+}
+
+const AttentionPlan& detail::StepImpl::plan(size_t group, bool causal) {
+  std::optional<AttentionPlan>& made =
+      (causal && !causal_plans.empty() ? causal_plans : plans)[group];
+  if (!made) made = plan_attention(cache->model, group, transaction->batch(), writes, causal);
+  return *made;
 }
 
 void detail::StepImpl::abort() noexcept {
@@ -135,6 +142,7 @@ void detail::StepImpl::abort() noexcept {
 void detail::StepImpl::end() noexcept {
   runner.reset();
   plans.clear();
+  causal_plans.clear();
   transaction.reset();
   sequences.clear();
 }
@@ -167,8 +175,9 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
       check_attend({"attend", open.tokens(), spec.query_heads, spec.keys.dim, spec.values.dim,
                     open.step->cache->device},
                    q, out, options);
-  if (!k) return step.runner->attend(layer, arguments);
-  open.write(layer, *k, v, &arguments);
+  const AttentionPlan& plan = step.plan(spec.group, options.causal);
+  if (!k) return step.runner->attend(layer, plan, arguments);
+  open.write(layer, *k, v, &plan, &arguments);
 }
 
 void Step::state(int64_t index, const MutableTensorView& out) const {

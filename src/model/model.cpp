@@ -84,7 +84,7 @@ std::vector<float> resolve_channels(const std::string& where, const char* name,
 }
 
 void check_same_storage(const std::string& where, const LayerSpec& reader, const LayerSpec& owner,
-                        bool same_window) {
+                        Window reader_window, Window owner_window) {
   const auto same = [&](bool equal, const char* name) {
     require(equal, where, name, " differs from that of the layer that it shares; make them equal");
   };
@@ -98,7 +98,8 @@ void check_same_storage(const std::string& where, const LayerSpec& reader, const
   same(reader.key_center == owner.key_center, "key_center");
   same(reader.key_spread == owner.key_spread, "key_spread");
   same(reader.latent == owner.latent, "latent");
-  same(same_window, "window");
+  same(reader_window.size == owner_window.size, "window");
+  same(reader_window.chunk == owner_window.chunk, "chunk");
   // Queries must turn as the stored keys did. `by_rank` leaves keys alone, so it may differ.
   same(reader.rotation.frequencies == owner.rotation.frequencies &&
            reader.rotation.interleaved == owner.rotation.interleaved,
@@ -144,6 +145,8 @@ LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t pa
   require(spec.query_heads % spec.kv_heads == 0, where, "query_heads is ", spec.query_heads,
           "; it must be a multiple of kv_heads=", spec.kv_heads);
   require(layer.window.value_or(1) >= 1, where, "window is ", layer.window.value_or(1),
+          "; it must be at least 1, or be left out for full attention");
+  require(layer.chunk.value_or(1) >= 1, where, "chunk is ", layer.chunk.value_or(1),
           "; it must be at least 1, or be left out for full attention");
 
   resolve_scale(where, "key_scale", layer.key_scale, spec.keys);
@@ -191,13 +194,14 @@ Model::Model(std::span<const Layer> layer_options, std::span<const State> state_
   for (const Layer& layer : layer_options) {
     const std::string where = concat("Cache: layer ", layers.size(), ": ");
     LayerSpec spec = resolve_layer(where, layer, page_size);
-    const int64_t window = std::min(layer.window.value_or(kEndless), kEndless);
+    const Window window{.size = std::min(layer.window.value_or(kEndless), kEndless),
+                        .chunk = std::min(layer.chunk.value_or(kEndless), kEndless)};
     spec.group = std::ranges::find(groups, window, &GroupSpec::window) - groups.begin();
     if (layer.shares) {
       require(*layer.shares >= 0 && *layer.shares < std::ssize(layers), where, "shares is ",
               *layer.shares, "; it must name an earlier layer");
       const LayerSpec& shared = layers[*layer.shares];
-      check_same_storage(where, spec, shared, spec.group == shared.group);
+      check_same_storage(where, spec, shared, window, groups[shared.group].window);
       spec.owner = shared.owner;
       spec.offset = shared.offset;
     } else {

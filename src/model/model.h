@@ -9,12 +9,10 @@
 #include <vector>
 
 #include "base/format.h"
+#include "model/window.h"
 #include "pagedkv/layer.h"
 
 namespace pagedkv {
-
-/// A window or length that is never reached, and that positions can be added to.
-inline constexpr int64_t kEndless = int64_t{1} << 61;
 
 /// Far above any model, and low enough that products of a few such sizes cannot overflow.
 inline constexpr int64_t kMaxLayerSize = int64_t{1} << 16;
@@ -58,9 +56,10 @@ struct LayerSpec {
 LayerSpec resolve_layer(const std::string& where, const Layer& layer, int64_t page_size);
 void check_float8_scale(std::string_view where, const char* name, float scale);
 
-/// The layers with one window. They need the same tokens for as long, so one page holds them all.
+/// The layers with one window and chunk. They need the same tokens for as long, so one page holds
+/// them all.
 struct GroupSpec {
-  int64_t window = kEndless;
+  Window window;
   int64_t page_bytes = 0;
 };
 

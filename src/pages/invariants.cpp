@@ -103,6 +103,7 @@ void InvariantChecker::count_sequence(const SequencePages& sequence) {
   }
   expect(sequence.cursor.length() <= sequence.length, "Index", "a cursor is past its sequence");
   count_cursor(sequence.cursor);
+  check_ranges(sequence);
   if (sequence.pending == nullptr) return;
   expect(sequence.pending->sequence == &sequence, "References", "a sequence has another's step");
   count_step(*sequence.pending);
@@ -149,7 +150,38 @@ void InvariantChecker::count_step(const PendingAppend& append) {
 void InvariantChecker::count_cursor(const Cursor& cursor) {
   expect(cursor.node_ != nullptr && cursor.length_ <= cursor.node_->stop(), "Index",
          "a cursor is past its node");
+  expect(cursor.length_ >= cursor.last_node()->range_stop(), "Ranges",
+         "a cursor is inside a range");
   ++cursors_[cursor.node_];
+}
+
+void InvariantChecker::check_ranges(const SequencePages& sequence) {
+  expect(are_bidirectional_ranges(sequence.bidirectional, sequence.length), "Ranges",
+         "those of a sequence are out of order, or reach past its end");
+  std::vector<Range> indexed;
+  for (const PrefixNode* node = sequence.cursor.last_node(); node != nullptr; node = node->parent) {
+    if (!node->range_tokens().empty())
+      indexed.insert(indexed.begin(), {node->start, node->range_stop()});
+  }
+  expect(
+      std::ranges::equal(indexed, ranges_before(sequence.bidirectional, sequence.cursor.length())),
+      "Ranges", "a sequence has others than the path to its cursor");
+}
+
+void InvariantChecker::check_range(const PrefixNode& node) {
+  const PrefixNode& parent = *node.parent;
+  const int64_t count = std::ssize(node.range_tokens());
+  const bool continues = node.start < parent.range_stop();
+  const int64_t stop = continues ? parent.range_stop() : count > 0 ? node.start + count : 0;
+  expect(node.range_stop() == stop && (stop == 0 || node.stop() <= stop) &&
+             (!continues || (count == 0 && parent.children.size() == 1)),
+         "Ranges", "the node at ", node.start, " leaves its range, or branches inside it");
+  const auto [first, last] = parent.children.equal_range(node.tokens[0]);
+  const auto alike = [&](const auto& other) {
+    return std::ranges::equal(other.second->range_tokens(), node.range_tokens());
+  };
+  expect(std::count_if(first, last, alike) == 1, "Ranges", "the node at ", node.start,
+         " cannot be told from a sibling");
 }
 
 void InvariantChecker::count_queues() {
@@ -183,6 +215,7 @@ void InvariantChecker::check_index() {
              "Index", "the node at ", child->start, " does not continue its parent");
       expect(child->start / page_size_ == (child->stop() - 1) / page_size_, "Index", "the node at ",
              child->start, " crosses the end of a page");
+      check_range(*child);
       Usage expected = node.usage;
       expected.append(child->tokens);
       expect(child->usage.key == expected.key && child->usage.uses <= expected.uses, "Index",

@@ -20,6 +20,11 @@
 // tokens it holds, and is either that node's page or on its list of duplicates; earlier nodes of
 // the same page may use it too. A node counts the cursors of sequences and of the write queue.
 //
+// Ranges. A sequence's bidirectional ranges are in order, and neither it nor a cursor ends inside
+// one. Its cursor's path has the same ranges. A node lies wholly inside a range or outside all; the
+// first one has the range's ids, and the others are only children. No two children of a node have
+// the same first token and the same range.
+//
 // Eviction. Each queue is in the order in which its pages were cached.
 //
 // Slabs. A slab is on the empty list if all its pages are free, else on one of its kind's lists if
@@ -73,6 +78,8 @@ class InvariantChecker {
   void count_queues();
   void check_index();
   void check_node(const PrefixNode& node);
+  static void check_ranges(const SequencePages& sequence);
+  static void check_range(const PrefixNode& node);
   void count_node_page(const PrefixNode& node, const Page& page, size_t kind);
   void check_page(const Page& page, bool spilled);
   /// Returns the bytes of its cached pages.

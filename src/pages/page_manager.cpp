@@ -47,6 +47,8 @@ SequencePages PageManager::fork(const SequencePages& parent, int64_t at) {
   child.length = at;
   child.visibility = parent.visibility;
   child.visibility.hidden.cut(at);
+  const std::span<const Range> ranges = ranges_before(parent.bidirectional, at);
+  child.bidirectional.assign(ranges.begin(), ranges.end());
   child.cursor = parent.cursor.prefix(at);
   for (const GroupTable& from : parent.tables) {
     GroupTable& table = child.tables.emplace_back();
@@ -94,6 +96,7 @@ void PageManager::offer_before_release(SequencePages& sequence, int64_t position
 
 void PageManager::release_from(SequencePages& sequence, int64_t length) noexcept {
   sequence.visibility.hidden.cut(length);
+  sequence.bidirectional.resize(ranges_before(sequence.bidirectional, length).size());
   for (GroupTable& table : sequence.tables) table.held.cut(length);
   sequence.length = length;
   // Pages are released tail first across all kinds, so that a prefix is evicted after the pages

@@ -13,6 +13,7 @@ Outline outline_of(const SequencePages& sequence) {
   outline.tokens = sequence.cursor.tokens();
   outline.length = sequence.length;
   outline.visibility = sequence.visibility;
+  outline.bidirectional = sequence.bidirectional;
   for (const GroupTable& table : sequence.tables) outline.held.push_back(table.held);
   for (const Snapshot& snapshot : sequence.snapshots)
     outline.snapshots.push_back(snapshot.position);
@@ -22,6 +23,7 @@ Outline outline_of(const SequencePages& sequence) {
 PendingLoad::PendingLoad(PageManager& manager, const Outline& outline, bool share)
     : manager_(manager), sequence_(manager.open(outline.scope, {})) {
   const int64_t page_size = manager.model().page_size;
+  sequence_.bidirectional = outline.bidirectional;
   manager.index().extend(sequence_, outline.tokens);  // This adds only the ids, as it has no pages.
   sequence_.length = outline.length;
   sequence_.visibility = outline.visibility;

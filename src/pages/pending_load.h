@@ -18,6 +18,7 @@ struct Outline {
   std::vector<Token> tokens;  // The ids of the reusable leading part.
   int64_t length = 0;
   Visibility visibility;
+  BidirectionalRanges bidirectional;
   std::vector<RangeSet> held;      // [group]
   std::vector<int64_t> snapshots;  // Their positions, in order.
 };

@@ -51,7 +51,7 @@ WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch) 
 }
 
 AttentionPlan plan_attention(const Model& model, size_t group, std::span<const PendingAppend> batch,
-                             const WritePlan& writes) {
+                             const WritePlan& writes, bool causal) {
   PlanBuilder builder(model.page_size, model.groups[group].window);
   builder.reserve(batch.size(), writes.positions.size());
   std::span<const int64_t> positions = writes.positions;
@@ -63,7 +63,8 @@ AttentionPlan plan_attention(const Model& model, size_t group, std::span<const P
                  .positions = positions.first(append.count),
                  .page_at = std::ref(page_at),
                  .parents = append.parents,
-                 .visibility = &append.sequence->visibility});
+                 .visibility = &append.sequence->visibility,
+                 .bidirectional = causal ? std::span<const Range>() : append.bidirectional});
     positions = positions.subspan(append.count);
   }
   return std::move(builder).finish();
@@ -83,7 +84,7 @@ PageTable plan_page_table(const Model& model, const Transaction& transaction,
   }
   table.indptr.push_back(0);
   for (const PendingAppend& append : transaction.batch()) {
-    const int64_t first = Visibility::first_sink(append.sequence->length, model.groups[0].window);
+    const int64_t first = model.groups[0].window.first_key(append.sequence->length);
     const int64_t last = append.sequence->length + append.count - 1;
     // The pages before that of the first new token are in the sequence's table.
     const GroupTable& earlier = append.sequence->tables[0];

@@ -14,8 +14,9 @@ namespace pagedkv {
 
 WritePlan plan_writes(const Model& model, std::span<const PendingAppend> batch);
 
+/// With `causal`, the batch's bidirectional ranges do not count.
 AttentionPlan plan_attention(const Model& model, size_t group, std::span<const PendingAppend> batch,
-                             const WritePlan& writes);
+                             const WritePlan& writes, bool causal);
 
 /// For a model with one group, and a batch with no hidden tokens and no trees.
 PageTable plan_page_table(const Model& model, const Transaction& transaction,

@@ -16,9 +16,32 @@ PrefixNode* node_at(PrefixNode* node, int64_t length) {
   return node;
 }
 
-PrefixNode* find_child(const PrefixNode& node, Token token) {
-  const auto child = node.children.find(token);
-  return child == node.children.end() ? nullptr : child->second.get();
+/// The child that starts with `token` and starts that bidirectional range, or none if it is empty.
+PrefixNode* find_child(const PrefixNode& node, Token token, std::span<const Token> range = {}) {
+  for (auto [child, end] = node.children.equal_range(token); child != end; ++child) {
+    if (std::ranges::equal(child->second->range_tokens(), range)) return child->second.get();
+  }
+  return nullptr;
+}
+
+/// The child that a prompt which goes on with `rest` follows. It enters a bidirectional range only
+/// if it has all of its ids, and prefers the longest.
+PrefixNode* follow(const PrefixNode& node, std::span<const Token> rest) {
+  PrefixNode* best = nullptr;
+  for (auto [child, end] = node.children.equal_range(rest[0]); child != end; ++child) {
+    const std::span<const Token> range = child->second->range_tokens();
+    if (range.size() > rest.size() || !std::ranges::equal(range, rest.first(range.size())))
+      continue;
+    if (best == nullptr || range.size() > best->range_tokens().size()) best = child->second.get();
+  }
+  return best;
+}
+
+/// The place of `node` among its parent's children.
+auto entry_of(const PrefixNode& node) {
+  auto entry = node.parent->children.lower_bound(node.tokens[0]);
+  while (entry->second.get() != &node) ++entry;
+  return entry;
 }
 
 int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
@@ -97,7 +120,7 @@ PrefixIndex::~PrefixIndex() {
 }
 
 int64_t PrefixIndex::first_needed(size_t group, int64_t length) const {
-  return Visibility::first_sink(length - rewind_ - 1, model_.groups[group].window);
+  return model_.groups[group].window.first_key(length - rewind_ - 1);
 }
 
 bool PrefixIndex::ends_page(const PrefixNode& node) const {
@@ -135,9 +158,11 @@ SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token>
   PrefixNode* best = node;
   int64_t best_length = 0;
   int64_t length = 0;
+  BidirectionalRanges ranges;
   while (length == node->stop() && length < std::ssize(prompt)) {
-    node = find_child(*node, prompt[length]);
+    node = follow(*node, prompt.subspan(length));
     if (node == nullptr) break;
+    if (!node->range_tokens().empty()) ranges.push_back({length, node->range_stop()});
     length += common_length(node->tokens, prompt.subspan(length));
     bool usable = model_.states.empty() || (length == node->stop() && node->snapshot != nullptr);
     for (size_t group = 0; group < model_.groups.size(); ++group) {
@@ -149,13 +174,16 @@ SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token>
       usable = usable && from <= first_needed(group, length);
       if (ends_page(*node)) unbroken_from[group] = from;
     }
-    if (usable) {
+    if (usable && length >= node->range_stop()) {
       best = node;
       best_length = length;
     }
   }
   count_hit(best_length == best->stop() ? best : best->parent);
-  return sequence_at(best, best_length);
+  ranges.resize(ranges_before(ranges, best_length).size());
+  SequencePages sequence = sequence_at(best, best_length);
+  sequence.bidirectional = std::move(ranges);
+  return sequence;
 }
 
 SequencePages PrefixIndex::sequence_at(PrefixNode* node, int64_t length) {
@@ -232,8 +260,21 @@ void PrefixIndex::share_pages(SequencePages& sequence) const noexcept {
 }
 
 void PrefixIndex::extend(SequencePages& sequence, std::span<const Token> tokens) {
+  const int64_t before = sequence.cursor.length();
+  const int64_t stop = before + std::ssize(tokens);
+  const auto up_to = [&](int64_t position) {
+    return tokens.first(position - before).subspan(sequence.cursor.length() - before);
+  };
+  for (const Range range : ranges_before(ranges_after(sequence.bidirectional, before), stop)) {
+    pass_causal(sequence, up_to(range.start));
+    pass_range(sequence, up_to(range.stop));
+  }
+  pass_causal(sequence, up_to(stop));
+  offer_pages(sequence, before);
+}
+
+void PrefixIndex::pass_causal(SequencePages& sequence, std::span<const Token> tokens) {
   Cursor& cursor = sequence.cursor;
-  const int64_t before = cursor.length();
   while (!tokens.empty()) {
     PrefixNode* node = cursor.last_node();
     if (cursor.length() < node->stop() &&
@@ -253,7 +294,30 @@ void PrefixIndex::extend(SequencePages& sequence, std::span<const Token> tokens)
     if (!is_new && cursor.length() == node->stop()) count_repeat(*node);
     tokens = tokens.subspan(known);
   }
-  offer_pages(sequence, before);
+}
+
+void PrefixIndex::pass_range(SequencePages& sequence, std::span<const Token> tokens) {
+  const int64_t start = sequence.cursor.length();
+  const int64_t stop = start + std::ssize(tokens);
+  // The sequence's cursor moves only at the end, so that it is not left inside the range if the
+  // heap runs out.
+  Cursor cursor(this, split(sequence.cursor.last_node(), start), start);
+  while (cursor.length() < stop) {
+    const int64_t at = cursor.length();
+    const auto range = at == start ? tokens : std::span<const Token>();
+    PrefixNode* node = find_child(*cursor.node_, tokens[at - start], range);
+    if (node == nullptr) {
+      const int64_t count = std::min(model_.page_size - at % model_.page_size, stop - at);
+      auto in_range = std::make_unique<NodeRange>(NodeRange{stop, {range.begin(), range.end()}});
+      node = add_child(cursor.node_, tokens.subspan(at - start, count));
+      node->range = std::move(in_range);
+      count_new(node, node->tokens);
+    } else {
+      count_repeat(*node);
+    }
+    cursor = {this, node, node->stop()};
+  }
+  sequence.cursor = std::move(cursor);
 }
 
 // Adds the tokens up to the end of a page. Returns the node that ends with them.
@@ -266,13 +330,17 @@ PrefixNode* PrefixIndex::append(PrefixNode* node, const SequencePages& sequence,
   } else {
     node = add_child(node, tokens);
   }
-  node->usage.append(tokens);
-  count_return(node, pool_.recall_uses(node->usage.key));
+  count_new(node, tokens);
   return node;
 }
 
+void PrefixIndex::count_new(PrefixNode* node, std::span<const Token> tokens) {
+  node->usage.append(tokens);
+  count_return(node, pool_.recall_uses(node->usage.key));
+}
+
 bool PrefixIndex::can_grow(const PrefixNode& node, const SequencePages& sequence) const {
-  if (ends_page(node) || !node.children.empty()) return false;
+  if (ends_page(node) || !node.children.empty() || node.range) return false;
   if (node.snapshot != nullptr || node.duplicates != nullptr) return false;
   for (size_t group = 0; group < node.pages.size(); ++group) {
     if (node.pages[group] != reusable_page(sequence, group, node)) return false;
@@ -287,7 +355,7 @@ PrefixNode* PrefixIndex::add_child(PrefixNode* parent, std::span<const Token> to
   child->pages.resize(model_.groups.size());
   child->usage.key = parent->usage.key;
   child->parent = parent;
-  return parent->children.emplace(tokens[0], std::move(child)).first->second.get();
+  return parent->children.emplace(tokens[0], std::move(child))->second.get();
 }
 
 // Returns the new front part. `node` stays the back part, so pointers to it stay valid.
@@ -301,8 +369,8 @@ PrefixNode* PrefixIndex::split(PrefixNode* node, int64_t position) {
   front->usage = {.key = node->parent->usage.key, .uses = node->usage.uses};
   front->usage.append(front->tokens);
   front->parent = node->parent;
-  std::unique_ptr<PrefixNode>& below = front->children[*middle];
-  std::unique_ptr<PrefixNode>& above = node->parent->children.at(node->tokens[0]);
+  std::unique_ptr<PrefixNode>& below = front->children.emplace(*middle, nullptr)->second;
+  std::unique_ptr<PrefixNode>& above = entry_of(*node)->second;
   node->tokens.erase(node->tokens.begin(), middle);
   node->start = position;
   node->parent = front.get();
@@ -424,7 +492,7 @@ void PrefixIndex::prune(PrefixNode* node) noexcept {
       roots_.erase(roots_.find(*node->scope));
       return;
     }
-    parent->children.erase(parent->children.find(node->tokens[0]));
+    parent->children.erase(entry_of(*node));
     node = parent;
   }
 }

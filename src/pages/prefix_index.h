@@ -38,7 +38,8 @@ class PrefixIndex {
   /// snapshots the index has for the same tokens.
   void share_pages(SequencePages& sequence) const noexcept;
 
-  /// Moves the cursor over `tokens`, which `sequence` now holds, and offers their pages.
+  /// Moves the cursor over `tokens`, which `sequence` now holds, and offers their pages. They must
+  /// not end inside one of its bidirectional ranges.
   void extend(SequencePages& sequence, std::span<const Token> tokens);
 
   /// Offers the states at the end of `sequence`, if its cursor is there.
@@ -74,7 +75,11 @@ class PrefixIndex {
                                     const PrefixNode& node) const;
   SequencePages sequence_at(PrefixNode* node, int64_t length);
   [[nodiscard]] bool can_grow(const PrefixNode& node, const SequencePages& sequence) const;
+  void pass_causal(SequencePages& sequence, std::span<const Token> tokens);
+  void pass_range(SequencePages& sequence, std::span<const Token> tokens);
   PrefixNode* add_child(PrefixNode* parent, std::span<const Token> tokens);
+  /// Accounts for `tokens`, which have just been put at the end of `node`.
+  void count_new(PrefixNode* node, std::span<const Token> tokens);
   PrefixNode* append(PrefixNode* node, const SequencePages& sequence,
                      std::span<const Token> tokens);
   PrefixNode* split(PrefixNode* node, int64_t position);

@@ -12,16 +12,18 @@ void release_tail_first(std::vector<Entry>& entries) {
 
 /// `at`, or an earlier position if a query at `at` would see a key that is gone. No position
 /// between the two works either: a key stays in view from its own position on.
-int64_t before_lost_keys(const SequencePages& sequence, const GroupTable& table, int64_t window,
+int64_t before_lost_keys(const SequencePages& sequence, const GroupTable& table, Window window,
                          int64_t at) {
   if (table.held.contains({0, at})) return at;  // The usual case needs none of the sets below.
   const Visibility& visibility = sequence.visibility;
   const RangeSet lost = RangeSet({0, at}).without(visibility.hidden).without(table.held);
   const RangeSet needed = lost.without(visibility.passed(at, window));
   if (needed.empty()) return at;
-  // The query just after a lost key needs it, so the whole of that lost range is ruled out.
+  // The query just after a lost key needs it, so the whole of that lost range is ruled out,
+  // except where a chunk starts.
   const int64_t key = needed.ranges().front().start;
-  return std::ranges::upper_bound(lost.ranges(), key, {}, &Range::stop)->start;
+  return std::max(std::ranges::upper_bound(lost.ranges(), key, {}, &Range::stop)->start,
+                  window.chunk_start(at));
 }
 
 int64_t latest_snapshot(const SequencePages& sequence, int64_t at) {
@@ -50,6 +52,7 @@ int64_t rewind_point(const Model& model, const SequencePages& sequence, int64_t 
     for (size_t group = 0; group < model.groups.size(); ++group) {
       point = before_lost_keys(sequence, sequence.tables[group], model.groups[group].window, point);
     }
+    point = whole_length(sequence.bidirectional, point);
     if (point == at) return at;
     at = point;
   }

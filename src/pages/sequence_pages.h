@@ -10,6 +10,7 @@
 #include "pages/cursor.h"
 #include "pages/holder.h"
 #include "pages/page.h"
+#include "plan/bidirectional.h"
 #include "plan/plan.h"
 #include "plan/range_set.h"
 #include "plan/visibility.h"
@@ -73,6 +74,7 @@ struct SequencePages : HolderLink {
   std::vector<GroupTable> tables;   // [group]
   std::vector<Snapshot> snapshots;  // In order. Position 0 needs none.
   Visibility visibility;
+  BidirectionalRanges bidirectional;
   Cursor cursor;                           // At the end of the tokens that can be reused.
   const PendingAppend* pending = nullptr;  // Set while the sequence is in an open step.
 };

@@ -63,6 +63,7 @@ void reserve_entries(const PendingAppend& append) {
     table.held.reserve_one();
   }
   reserve_more(append.sequence->snapshots, append.snapshots.size());
+  reserve_more(append.sequence->bidirectional, append.bidirectional.size());
 }
 
 [[noreturn]] void out_of_pages(PageManager& manager, std::span<const int64_t> counts) {
@@ -167,6 +168,9 @@ void Transaction::commit(std::span<const Accepted> accepted) noexcept {
     commit_pages(append, accepted[i].count);
     commit_snapshots(append, accepted[i]);
     sequence.length += accepted[i].count;
+    for (const Range range : ranges_before(append.bidirectional, sequence.length)) {
+      sequence.bidirectional.push_back(range);
+    }
     sequence.pending = nullptr;
     best_effort([&] { offer(append, accepted[i], before); });
     manager_.release_passed(sequence);
@@ -213,9 +217,11 @@ void Transaction::commit_snapshots(PendingAppend& append, const Accepted& accept
 void Transaction::offer(PendingAppend& append, const Accepted& accepted, int64_t before) {
   SequencePages& sequence = *append.sequence;
   const Visibility& visibility = sequence.visibility;
-  // Tokens can be reused only up to the first one that the slide hid a key from.
-  const int64_t count =
-      std::clamp<int64_t>(visibility.sinks + visibility.recent - before, 0, accepted.count);
+  // Tokens can be reused only up to the first one that the slide hid a key from, or that sees such
+  // a token.
+  const int64_t unhidden =
+      std::clamp(visibility.sinks + visibility.recent, before, sequence.length);
+  const int64_t count = whole_length(append.bidirectional, unhidden) - before;
   if (count == 0 || append.tokens.empty() || sequence.cursor.length() != before ||
       !visibility.hidden.empty()) {
     return offer_tail(sequence, before);

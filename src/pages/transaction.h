@@ -16,8 +16,9 @@ namespace pagedkv {
 struct PendingAppend {
   SequencePages* sequence = nullptr;
   int64_t count = 0;
-  std::vector<Token> tokens;     // Empty without ids.
-  std::vector<int64_t> parents;  // Empty for a chain.
+  std::vector<Token> tokens;          // Empty without ids.
+  std::vector<int64_t> parents;       // Empty for a chain.
+  BidirectionalRanges bidirectional;  // Of positions. Empty for a tree.
 
   std::vector<std::vector<PageRef>> pages;  // [group]: from the page of the first new token on.
   std::vector<PageRef> snapshots;           // One, or one for each token.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "plan/bidirectional.h"
+
 namespace pagedkv {
 namespace {
 
@@ -63,7 +65,7 @@ void add_keys(Range range, Span span, int64_t page_size, const PageFinder& page_
 class RequestPlanner {
  public:
   RequestPlanner(const PlanRequest& request, const Visibility& visibility, int64_t page_size,
-                 int64_t window, AttentionPlan& plan)
+                 Window window, AttentionPlan& plan)
       : page_size_(page_size),
         window_(window),
         request_(request),
@@ -73,14 +75,14 @@ class RequestPlanner {
 
   void add_queries() {
     for (const int64_t position : request_.positions) {
-      const int64_t slid = visibility_.first_recent(position, kEndless);
+      const int64_t slid = visibility_.first_recent(position, {});
       const int64_t slid_out =
           slid - visibility_.sinks - (hidden_.below(slid) - hidden_.below(visibility_.sinks));
       const int64_t rank = position - hidden_.total();
       plan_.queries.push_back({.position = position,
-                               .first_sink = Visibility::first_sink(position, window_),
+                               .first_sink = window_.first_key(position),
                                .first_recent = visibility_.first_recent(position, window_),
-                               .last_visible = position,
+                               .last_visible = last_visible(position),
                                .sink_rank = rank - slid_out,
                                .recent_rank = rank});
     }
@@ -114,12 +116,18 @@ class RequestPlanner {
   }
 
  private:
+  [[nodiscard]] int64_t last_visible(int64_t position) const {
+    const std::span<const Range> later = ranges_after(request_.bidirectional, position);
+    if (later.empty() || position < later.front().start) return position;
+    return std::min(later.front().stop, window_.chunk_start(position) + window_.chunk) - 1;
+  }
+
   void add(Range range, Span span) {
     add_keys(range, span, page_size_, request_.page_at, plan_.spans);
   }
 
   int64_t page_size_;
-  int64_t window_;
+  Window window_;
   const PlanRequest& request_;
   const Visibility& visibility_;
   HiddenCounter hidden_;

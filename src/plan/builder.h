@@ -16,7 +16,7 @@ namespace pagedkv {
 /// Gives the number of the page with an index. Only pages that hold a visible key are asked for.
 using PageFinder = std::function<int64_t(int64_t index)>;
 
-/// One sequence of a batch. Its queries are its last tokens, and attend causally.
+/// One sequence of a batch. Its queries are its last tokens.
 struct PlanRequest {
   /// The stored tokens, the new ones among them. Token i lies in slot i % page_size of the page
   /// with index i / page_size.
@@ -26,11 +26,12 @@ struct PlanRequest {
   PageFinder page_at;
   std::span<const int64_t> parents{};      // For a tree: each new token's parent, or -1.
   const Visibility* visibility = nullptr;  // Null if nothing but the window hides keys.
+  std::span<const Range> bidirectional{};  // Of positions, in order. Other queries are causal.
 };
 
 class PlanBuilder {
  public:
-  explicit PlanBuilder(int64_t page_size, int64_t window = kEndless)
+  explicit PlanBuilder(int64_t page_size, Window window = {})
       : page_size_(page_size), window_(window) {}
 
   void reserve(size_t requests, size_t tokens);
@@ -45,7 +46,7 @@ class PlanBuilder {
 
  private:
   int64_t page_size_;
-  int64_t window_;
+  Window window_;
   AttentionPlan plan_;
   std::vector<Reader> readers_;
 };

@@ -35,6 +35,11 @@ constexpr bool sees(const Query& query, const Span& span, int64_t index, const Q
   return keys.start <= index && index < keys.stop;
 }
 
+/// The position of key `index` of `span`. In a tree it follows from the node's depth.
+constexpr int64_t key_position(const Span& span, int64_t index, const Query* queries) {
+  return span.in_tree() ? queries[span.token + index].position : span.position + index;
+}
+
 /// Such a query gets zeros and a log-sum-exp of minus infinity, where the softmax would be 0 / 0.
 constexpr bool sees_nothing(const Query& query) { return query.last_visible < 0; }
 

@@ -52,7 +52,7 @@ void describe_rope(const Rope& rope, const Rotation& rotation, Words& words) {
 
 std::string describe_layer(const Model& model, size_t index, const std::optional<Rope>& rope) {
   const LayerSpec& layer = model.layers[index];
-  const int64_t window = model.groups[layer.group].window;
+  const Window window = model.groups[layer.group].window;
   Words words;
   words.add("kv_heads", text_of(layer.kv_heads))
       .add("head_dim", text_of(layer.keys.dim))
@@ -65,18 +65,20 @@ std::string describe_layer(const Model& model, size_t index, const std::optional
       .add("key_mix", text_of(layer.keys.mix_block))
       .add("latent", text_of(int{layer.latent}))
       .add("shares", layer.owner == index ? "none" : text_of(layer.owner))
-      .add("window", window == kEndless ? "none" : text_of(window))
+      .add("window", window.size == kEndless ? "none" : text_of(window.size))
       .add("group", text_of(layer.group));
   if (rope) {
     describe_rope(*rope, layer.rotation, words);
   } else {
     words.add("rope", "none");
   }
-  // A layer without them has no such words, and so keeps the records and keys that it had.
+  // A layer without the options below has no such words, and so keeps the records and keys that it
+  // had.
   if (!layer.key_center.empty()) {
     words.add("key_center", short_digest(bytes_of(layer.key_center)))
         .add("key_spread", short_digest(bytes_of(layer.key_spread)));
   }
+  if (window.chunk != kEndless) words.add("chunk", text_of(window.chunk));
   return words.text;
 }
 

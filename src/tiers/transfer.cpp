@@ -5,8 +5,12 @@
 #include <cstring>
 #include <string>
 
+#include "store/digest.h"
+
 namespace pagedkv {
 namespace {
+
+constexpr const char* kBidirectional = "bidirectional";
 
 std::string tensor_name(size_t layer, const char* plane) {
   return "layers." + std::to_string(layer) + plane;
@@ -112,6 +116,26 @@ void add_state_tensors(Header& header, const Model& model, int64_t snapshots) {
     for (const int64_t size : state.shape) shape.push_back(size);
     header.tensors.push_back({state_name(i), state.dtype, shape});
   }
+}
+
+void add_bidirectional_tensor(Header& header, std::span<const Range> ranges) {
+  if (ranges.empty()) return;
+  header.tensors.push_back({kBidirectional, DType::kInt64, {std::ssize(ranges), 2}});
+}
+
+void write_bidirectional(RecordWriter& record, std::span<const Range> ranges) {
+  if (!ranges.empty()) record.write(record.tensor(kBidirectional), 0, bytes_of(ranges));
+}
+
+BidirectionalRanges read_bidirectional(const RecordReader& record, int64_t length) {
+  if (!record.has_tensor(kBidirectional)) return {};
+  const std::vector<int64_t> bounds = record.read_integers(kBidirectional, 2);
+  BidirectionalRanges ranges;
+  for (size_t i = 0; i < bounds.size(); i += 2) ranges.push_back({bounds[i], bounds[i + 1]});
+  if (!are_bidirectional_ranges(ranges, length)) {
+    fail<BadRecord>("it is damaged: no sequence can have its bidirectional ranges");
+  }
+  return ranges;
 }
 
 void write_rows(const TransferContext& context, RecordWriter& record, size_t layer,

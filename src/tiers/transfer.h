@@ -47,6 +47,13 @@ std::vector<size_t> layers_of(const Model& model, size_t group);
 void add_layer_tensors(Header& header, const Model& model, size_t group, int64_t tokens);
 void add_state_tensors(Header& header, const Model& model, int64_t snapshots);
 
+/// A record without bidirectional ranges has no tensor for them, and so stays readable by releases
+/// that do not know them. Those refuse a record that has the tensor.
+void add_bidirectional_tensor(Header& header, std::span<const Range> ranges);
+void write_bidirectional(RecordWriter& record, std::span<const Range> ranges);
+/// Errors: BadRecord unless a sequence of `length` can have them.
+BidirectionalRanges read_bidirectional(const RecordReader& record, int64_t length);
+
 /// Here and in `read_rows`, `rows` must start and end on the boundaries of the record's checksummed
 /// pieces. `row_spans` may reach beyond them.
 void write_rows(const TransferContext& context, RecordWriter& record, size_t layer,

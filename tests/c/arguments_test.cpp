@@ -70,7 +70,7 @@ TEST_F(CArguments, EveryRequiredPointerIsChecked) {
   const char* key = "key";
   const void* value = "v";
   const pagedkv_range range{};
-  const pagedkv_append batch{sizeof batch, idle, 1, nullptr, nullptr};
+  const pagedkv_append batch{sizeof batch, idle, 1, nullptr, nullptr, nullptr, 0};
   const pagedkv_accept accept{sizeof accept, sequence_, nullptr, 0};
   const pagedkv_buffer_fn buffer = [](void*, int64_t, int64_t) -> void* { return nullptr; };
   const auto store_calls = sized<pagedkv_store_callbacks>();
@@ -129,7 +129,7 @@ TEST_F(CArguments, EveryRequiredPointerIsChecked) {
   EXPECT_TRUE(fails(pagedkv_executor_create(&executor_calls, executor.out()), "parallel_for"));
   key = nullptr;
   EXPECT_TRUE(fails(pagedkv_store_contains(store, &key, 1, &flag), "a key is NULL"));
-  const pagedkv_append nobody{sizeof nobody, nullptr, 1, nullptr, nullptr};
+  const pagedkv_append nobody{sizeof nobody, nullptr, 1, nullptr, nullptr, nullptr, 0};
   EXPECT_TRUE(fails(pagedkv_cache_fits(cache_, &nobody, 1, nullptr, &flag), "sequence of batch"));
   const auto nothing = sized<pagedkv_accept>();
   EXPECT_TRUE(fails(pagedkv_step_commit(step_, &nothing, 1), "sequence of accept"));
@@ -152,7 +152,7 @@ TEST_F(CArguments, AFailedCallNullsTheHandleAndTellsItsOwnThread) {
 TEST_F(CArguments, AStreamReachesTheCacheWhichHasNoUseForItOnTheCpu) {
   void* const stream = &row_;
   const Sequence idle = make_sequence(cache_);
-  const pagedkv_append batch{sizeof batch, idle, 1, nullptr, nullptr};
+  const pagedkv_append batch{sizeof batch, idle, 1, nullptr, nullptr, nullptr, 0};
   const pagedkv_step_options options{sizeof options, stream, 0};
   Step step;
   EXPECT_TRUE(fails(pagedkv_cache_step(cache_, &batch, 1, &options, step.out()), "stream"));

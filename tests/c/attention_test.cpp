@@ -32,7 +32,7 @@ TEST(CAttention, GroupedHeadsWithEveryOption) {
   const Floats sinks({2}, {0.5, -1});
   const Floats out({kTokens, 2, kValueDim});
   const Floats lse({kTokens, 2});
-  const pagedkv_attend_options options{sizeof options, 0.75F, 1.5F, sinks, lse};
+  const pagedkv_attend_options options{sizeof options, 0.75F, 1.5F, sinks, lse, nullptr, 0};
   ASSERT_OK(pagedkv_step_attend(make_step(cache, make_sequence(cache), kTokens), 0, q, k, v, out,
                                 &options));
   for (int64_t row = 0; row < kTokens * 2; ++row) {
@@ -125,6 +125,50 @@ TEST(CAttention, KeyCenterAndSpreadApplyBeforeRounding) {
                "key_spread_count is 0; set both, or neither");
 }
 
+TEST(CAttention, AChunkHidesEarlierOnes) {
+  pagedkv_layer layer = plain_layer();
+  layer.chunk = 4;
+  const Cache cache = make_cache({layer});
+  const Sequence sequence = make_sequence(cache);
+  append(cache, sequence, count_up(0, 6));
+  EXPECT_TRUE(agree(append(cache, sequence, {6}), expected_output({4, 5, 6}), kFloat32Sums));
+}
+
+TEST(CAttention, ARangeSeesAheadUnlessTheCallIsCausalAndSlopesWeighDistance) {
+  const Cache cache = make_cache();
+  const Sequence sequence = make_sequence(cache);
+  const pagedkv_range range{0, 2};
+  auto tokens = sized<pagedkv_append>();
+  tokens.sequence = sequence;
+  tokens.count = 2;
+  tokens.bidirectional = &range;
+  Step step;
+  EXPECT_TRUE(fails(pagedkv_cache_step(cache, &tokens, 1, nullptr, step.out()),
+                    "bidirectional_count is 0"));
+  tokens.bidirectional_count = 1;
+  ASSERT_OK(pagedkv_cache_step(cache, &tokens, 1, nullptr, step.out()));
+
+  // All scores are 0, so the first token's output is the weight that it gives the second.
+  const Floats zeros({2, 1, kDim}, Values(2 * kDim, 0));
+  Values second(2 * kDim, 1);
+  std::fill_n(second.begin(), kDim, 0);
+  const Floats values({2, 1, kDim}, second);
+  const auto weight = [&](const DLTensor* slopes, int64_t causal) {
+    auto options = sized<pagedkv_attend_options>();
+    options.alibi_slopes = slopes;
+    options.causal = causal;
+    const Floats out({2, 1, kDim});
+    EXPECT_OK(pagedkv_step_attend(step, 0, zeros, zeros, values, out, &options));
+    return out.values()[0];
+  };
+  EXPECT_NEAR(weight(nullptr, 0), 0.5, 1e-6);
+  EXPECT_EQ(weight(nullptr, 1), 0);
+  EXPECT_NEAR(weight(Floats({1}, {std::log(3.0)}), 0), 0.25, 1e-6);
+  ASSERT_OK(pagedkv_step_commit(step, nullptr, 0));
+  EXPECT_TRUE(fails(pagedkv_sequence_truncate(sequence, 1), "bidirectional range [0, 2)",
+                    PAGEDKV_CANNOT_REWIND));
+}
+
 TEST(CAttention, RopeTurnsKeys) {
   const double given[] = {0.3, 0.7};
   const std::pair<pagedkv_rope, Values> cases[] = {
@@ -198,8 +242,9 @@ TEST(CStep, ATreeBesideAChainKeepsTheAcceptedPath) {
   append(cache, tree, {1, 2});
   const Ints ids{3, 4, 5, 6, 7};
   const Ints parents{-1, 0, 0, 2};
-  const pagedkv_append batch[] = {{sizeof(pagedkv_append), tree, 4, ids.data(), parents.data()},
-                                  {sizeof(pagedkv_append), chain, 1, nullptr, nullptr}};
+  const pagedkv_append batch[] = {
+      {sizeof(pagedkv_append), tree, 4, ids.data(), parents.data(), nullptr, 0},
+      {sizeof(pagedkv_append), chain, 1, nullptr, nullptr, nullptr, 0}};
   Step step;
   ASSERT_OK(pagedkv_cache_step(cache, batch, 2, nullptr, step.out()));
   Ints positions(5);
@@ -248,7 +293,7 @@ TEST(CStep, StatesFollowTheAcceptedToken) {
   options.state_count = 1;
   const Cache cache = make_cache({}, options);
   const Sequence sequence = make_sequence(cache);
-  const pagedkv_append batch{sizeof batch, sequence, 3, nullptr, nullptr};
+  const pagedkv_append batch{sizeof batch, sequence, 3, nullptr, nullptr, nullptr, 0};
   const pagedkv_step_options per_token{sizeof per_token, nullptr, 1};
   Step step;
   ASSERT_OK(pagedkv_cache_step(cache, &batch, 1, &per_token, step.out()));
@@ -296,11 +341,11 @@ TEST(CStep, ThePageTableLeadsToEachSequencesTokens) {
     return seen;
   };
   const Sequence first = make_sequence(cache);
-  run({{sizeof(pagedkv_append), first, 6, nullptr, nullptr}}, count_up(0, 6));
+  run({{sizeof(pagedkv_append), first, 6, nullptr, nullptr, nullptr, 0}}, count_up(0, 6));
   Sequence second;
   ASSERT_OK(pagedkv_sequence_fork(first, 5, second.out()));
-  EXPECT_EQ(run({{sizeof(pagedkv_append), first, 1, nullptr, nullptr},
-                 {sizeof(pagedkv_append), second, 2, nullptr, nullptr}},
+  EXPECT_EQ(run({{sizeof(pagedkv_append), first, 1, nullptr, nullptr, nullptr, 0},
+                 {sizeof(pagedkv_append), second, 2, nullptr, nullptr, nullptr, 0}},
                 {6, 7, 8}),
             (std::vector<Ints>{count_up(0, 7), {0, 1, 2, 3, 4, 7, 8}}));
 }

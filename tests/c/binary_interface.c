@@ -64,7 +64,7 @@ FIELD(rope, 40, int64_t, dim);
 FIELD(rope, 48, int64_t, interleaved);
 FIELD(rope, 56, int64_t, by_rank);
 
-STRUCT(layer, 128);
+STRUCT(layer, 136);
 FIELD(layer, 0, int64_t, struct_size);
 FIELD(layer, 8, int64_t, query_heads);
 FIELD(layer, 16, int64_t, kv_heads);
@@ -83,6 +83,7 @@ FIELD(layer, 96, const float*, key_center);
 FIELD(layer, 104, int64_t, key_center_count);
 FIELD(layer, 112, const float*, key_spread);
 FIELD(layer, 120, int64_t, key_spread_count);
+FIELD(layer, 128, int64_t, chunk);
 
 STRUCT(state, 40);
 FIELD(state, 0, int64_t, struct_size);
@@ -120,12 +121,14 @@ FIELD(lookup_options, 8, const char*, scope);
 FIELD(lookup_options, 16, int64_t, has_limit);
 FIELD(lookup_options, 24, int64_t, limit);
 
-STRUCT(append, 40);
+STRUCT(append, 56);
 FIELD(append, 0, int64_t, struct_size);
 FIELD(append, 8, pagedkv_sequence*, sequence);
 FIELD(append, 16, int64_t, count);
 FIELD(append, 24, const int64_t*, tokens);
 FIELD(append, 32, const int64_t*, parents);
+FIELD(append, 40, const pagedkv_range*, bidirectional);
+FIELD(append, 48, int64_t, bidirectional_count);
 
 STRUCT(step_options, 24);
 FIELD(step_options, 0, int64_t, struct_size);
@@ -148,12 +151,14 @@ STRUCT(range, 16);
 FIELD(range, 0, int64_t, start);
 FIELD(range, 8, int64_t, stop);
 
-STRUCT(attend_options, 32);
+STRUCT(attend_options, 48);
 FIELD(attend_options, 0, int64_t, struct_size);
 FIELD(attend_options, 8, float, scale);
 FIELD(attend_options, 12, float, softcap);
 FIELD(attend_options, 16, const DLTensor*, sink_logits);
 FIELD(attend_options, 24, const DLTensor*, lse);
+FIELD(attend_options, 32, const DLTensor*, alibi_slopes);
+FIELD(attend_options, 40, int64_t, causal);
 
 STRUCT(accept, 32);
 FIELD(accept, 0, int64_t, struct_size);

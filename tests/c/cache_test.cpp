@@ -118,7 +118,7 @@ TEST(CCache, RunsOutOfPagesOrSpills) {
     options.spill = given;
     const Cache cache = make_cache({plain_layer()}, options);
     const Sequence sequence = make_sequence(cache);
-    pagedkv_append batch{sizeof batch, sequence, 8, nullptr, nullptr};
+    pagedkv_append batch{sizeof batch, sequence, 8, nullptr, nullptr, nullptr, 0};
     int32_t fits = -1;
     EXPECT_OK(pagedkv_cache_fits(cache, &batch, 1, nullptr, &fits));
     EXPECT_EQ(fits, 1);

@@ -47,7 +47,8 @@ STRUCT(Layer, FIELD(query_heads, int64_t), FIELD(kv_heads, int64_t), FIELD(head_
        FIELD(value_format, optional<Format>), FIELD(key_scale, optional<float>),
        FIELD(value_scale, optional<float>), FIELD(window, optional<int64_t>),
        FIELD(rope, optional<Rope>), FIELD(latent, bool), FIELD(shares, optional<int64_t>),
-       FIELD(key_center, vector<float>), FIELD(key_spread, vector<float>));
+       FIELD(key_center, vector<float>), FIELD(key_spread, vector<float>),
+       FIELD(chunk, optional<int64_t>));
 STRUCT(State, FIELD(shape, vector<int64_t>), FIELD(dtype, DType),
        FIELD(initial, vector<std::byte>));
 STRUCT(Spill, FIELD(directory, std::filesystem::path), FIELD(size, int64_t));
@@ -58,14 +59,15 @@ STRUCT(CacheOptions, FIELD(layers, vector<Layer>), FIELD(memory, int64_t),
        FIELD(stores, vector<std::shared_ptr<Store>>));
 STRUCT(LookupOptions, FIELD(scope, string), FIELD(limit, optional<int64_t>));
 STRUCT(Append, FIELD(sequence, Sequence*), FIELD(count, int64_t), FIELD(tokens, span<const Token>),
-       FIELD(parents, Ints));
+       FIELD(parents, Ints), FIELD(bidirectional, span<const Range>));
 STRUCT(StepOptions, FIELD(per_token, bool), FIELD(stream, Stream));
 STRUCT(Stats, FIELD(page_size, int64_t), FIELD(used_bytes, int64_t), FIELD(cached_bytes, int64_t),
        FIELD(free_bytes, int64_t), FIELD(spilled_bytes, int64_t), FIELD(lookup_tokens, int64_t),
        FIELD(hit_tokens, int64_t), FIELD(evicted_pages, int64_t), FIELD(store_errors, int64_t));
 STRUCT(Range, FIELD(start, int64_t), FIELD(stop, int64_t));
 STRUCT(AttendOptions, FIELD(scale, optional<float>), FIELD(softcap, optional<float>),
-       FIELD(sink_logits, optional<TensorView>), FIELD(lse, optional<MutableTensorView>));
+       FIELD(sink_logits, optional<TensorView>), FIELD(lse, optional<MutableTensorView>),
+       FIELD(alibi_slopes, optional<TensorView>), FIELD(causal, bool));
 STRUCT(Accept, FIELD(sequence, const Sequence*), FIELD(indexes, Ints));
 STRUCT(PageTable, FIELD(copies, vector<std::array<int64_t, 2>>), FIELD(slots, vector<int64_t>),
        FIELD(indptr, vector<int32_t>), FIELD(indices, vector<int32_t>),

@@ -54,7 +54,7 @@ Sequence make_sequence(pagedkv_cache* cache, const Ints& prompt, pagedkv_lookup_
 }
 
 Step make_step(pagedkv_cache* cache, pagedkv_sequence* sequence, int64_t count) {
-  const pagedkv_append batch{sizeof batch, sequence, count, nullptr, nullptr};
+  const pagedkv_append batch{sizeof batch, sequence, count, nullptr, nullptr, nullptr, 0};
   Step step;
   EXPECT_OK(pagedkv_cache_step(cache, &batch, 1, nullptr, step.out()));
   return step;
@@ -72,7 +72,8 @@ Values keys_of(const Ints& ids) { return rows_of(ids, 1); }
 Values values_of(const Ints& ids) { return rows_of(ids, 2); }
 
 Values append(pagedkv_cache* cache, pagedkv_sequence* sequence, const Ints& ids) {
-  const pagedkv_append batch{sizeof batch, sequence, std::ssize(ids), ids.data(), nullptr};
+  const pagedkv_append batch{sizeof batch, sequence, std::ssize(ids), ids.data(), nullptr,
+                             nullptr,      0};
   const Ints shape{batch.count, 1, kDim};
   const Floats out(shape);
   Step step;

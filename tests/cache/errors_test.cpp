@@ -211,7 +211,7 @@ TEST_F(BadCalls, Reads) {
     };
   };
   EXPECT_TRUE(refused("layer", read(-1, {0, 2}, good)));
-  EXPECT_TRUE(refused("layer", read(7, {0, 2}, good)));
+  EXPECT_TRUE(refused("layer", read(8, {0, 2}, good)));
   EXPECT_TRUE(refused("-1", read(0, {-1, 1}, good)));
   EXPECT_TRUE(refused("31", read(0, {29, 31}, good)));
   EXPECT_TRUE(refused("", read(0, {2, 0}, good)));
@@ -255,7 +255,7 @@ TEST_F(BadCalls, TensorsOfAStep) {
   Forward forward = harness.begin({{&twin, 2}});
   Step& step = forward.real();
   Tensor kv({2, 1, 8});
-  EXPECT_TRUE(refused("layer", [&] { step.write(7, kv.view(), kv.view()); }));
+  EXPECT_TRUE(refused("layer", [&] { step.write(8, kv.view(), kv.view()); }));
   EXPECT_TRUE(refused("v", [&] { step.write(0, kv.view()); }));
   EXPECT_TRUE(refused("shares", [&] { step.write(3, kv.view(), kv.view()); }));
   EXPECT_TRUE(refused("latent", [&] {
@@ -383,7 +383,7 @@ TEST_F(BadStateCalls, Tensors) {
 
 TEST_F(BadStateCalls, AnUnsetStateAbortsTheStep) {
   Forward forward = harness.begin({{&twin, 1}});
-  for (int64_t layer = 0; layer < 7; ++layer) forward.write(layer);
+  for (int64_t layer = 0; layer < 8; ++layer) forward.write(layer);
   forward.real().set_state(0, Tensor({1, 2, 5}).view());
   EXPECT_TRUE(throws("state 1", [&] { forward.commit(); }));
   EXPECT_FALSE(forward.real().is_open());

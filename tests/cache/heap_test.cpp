@@ -45,6 +45,9 @@ float digest(std::span<const Token> ids) {
   return static_cast<float>(std::accumulate(ids.begin(), ids.end(), int64_t{0}, mix));
 }
 
+/// The tokens from id 30 on are bidirectional, over more than one page.
+constexpr std::array kImage = {Range{1, 7}};
+
 struct Chat {
   std::optional<Sequence> sequence;
   Ids ids;
@@ -126,6 +129,7 @@ class Story {
     std::vector<float> after;
     for (const auto& [chat, tokens] : news) {
       batch.push_back({.sequence = &*chat->sequence, .tokens = tokens});
+      if (std::ssize(tokens) > 1 && tokens[1] == 30) batch.back().bidirectional = kImage;
       Ids ids = chat->ids;
       before.push_back(digest(ids));
       for (const Token token : tokens) {

@@ -60,6 +60,13 @@ TEST_F(TheChecker, NoticesAPageThatAnOpenStepHasNotClaimed) {
             "Slots: the page at 256 is written by 1 appends, and claimed to slot 2");
 }
 
+TEST_F(TheChecker, NoticesARangeThatTheIndexDoesNotHave) {
+  BidirectionalRanges& ranges = detail::Access::impl(twin.real)->pages->bidirectional;
+  ranges = {{1, 4}};
+  EXPECT_EQ(invariants.broken(), "Ranges: a sequence has others than the path to its cursor");
+  ranges.clear();
+}
+
 TEST_F(TheChecker, NoticesALivePageOnAnEvictionQueue) {
   PageManager& manager = detail::Access::impl(twin.real)->cache->manager;
   EvictionPolicy& eviction = InvariantChecker::eviction_of(manager);

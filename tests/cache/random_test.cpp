@@ -23,6 +23,14 @@ int64_t common_length(const Tokens& a, const Tokens& b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
+/// The part of the first `length` of `tokens` that cuts no image in two.
+int64_t before_cut_image(const Tokens& tokens, int64_t length) {
+  for (const Range range : images_in(tokens)) {
+    if (range.start < length && length < range.stop) return range.start;
+  }
+  return length;
+}
+
 class Walk {
  public:
   /// A `simple` walk is for full layers of one kind. It hides no keys, so it knows more about pages
@@ -57,7 +65,8 @@ class Walk {
     Twin twin;
     std::string scope;
     Tokens planned{};  ///< The prompt that it follows as far as it goes.
-    /// Its history has a slide or a keep. A load may then have left gaps in its pages.
+    /// Its history has a slide, a keep, or a rewind to the start of a chunk whose earlier keys were
+    /// gone. Its pages may then have gaps.
     bool hid_keys = false;
     std::set<int64_t> offered_states{};  ///< The lengths at which its states went to the index.
   };
@@ -188,6 +197,7 @@ class Walk {
       if (random_.one_in(2)) prompt.resize(random_.between(0, std::ssize(prompt)));
     }
     for (int64_t i = random_.between(0, 6); i > 0; --i) prompt.push_back(any_id());
+    if (random_.one_in(3)) prompt.push_back(kImageEnd);  // It may finish an image in a new way.
     LookupOptions options{scope};
     if (random_.one_in(6)) options.limit = random_.between(0, 20);
     const int64_t cap =
@@ -197,26 +207,39 @@ class Walk {
     int64_t least = 0;
     for (size_t i = 0; i < offered_.size(); ++i) {
       if (offered_[i].first != scope) continue;
-      most = std::max(most, common_length(prompt, offered_[i].second));
-      if (i >= surely_cached_from_ && cache().stats().evicted_pages == 0) {
-        least = std::max(least, common_length(prompt, offered_[i].second));
-      }
+      const Tokens& known = offered_[i].second;
+      const int64_t common = std::min(common_length(prompt, known), cap);
+      const int64_t usable = before_cut_image(known, common);
+      if (usable < common) ++counters_["shared part of an image"];
+      most = std::max(most, usable);
+      if (i >= surely_cached_from_ && cache().stats().evicted_pages == 0)
+        least = std::max(least, usable);
     }
     // With windows or states, tokens that were offered need not be usable, even if none was
     // evicted.
-    least = simple_ ? std::min(least, cap) : 0;
+    if (!simple_) least = 0;
     for (const Live& live : live_) {
       if (live.scope != scope) continue;
       const int64_t common = common_length(prompt, live.twin.model.tokens());
       least = std::max(least, hit_held_by(live, std::min(common, cap)));
     }
     Twin twin = harness_.sequence(prompt, options);
-    EXPECT_LE(twin.length(), std::min(most, cap));
+    EXPECT_LE(twin.length(), most);
     EXPECT_GE(twin.length(), least);
     if (least > 0) ++counters_["required a hit"];
+    if (!images_in(twin.model.tokens()).empty()) ++counters_["hit an image"];
     ++counters_[twin.length() > 0 ? "hit" : "miss"];
     const int64_t length = twin.length();
     add({std::move(twin), scope, prompt, false, {length}});
+  }
+
+  /// Whether going on from `at` starts a page in its middle.
+  [[nodiscard]] bool leaves_gap(const ModelSequence& model, int64_t at) const {
+    if (at % harness_.options().page_size == 0) return false;
+    for (int64_t layer = 0; layer < std::ssize(harness_.options().layers); ++layer) {
+      if (!model.holds(layer, at - 1)) return true;
+    }
+    return false;
   }
 
   void rewind(Live& live, bool as_fork) {
@@ -233,7 +256,9 @@ class Walk {
     }
     if (0 < at && at < twin.length()) ++counters_["rewound"];
     std::set<int64_t> offered(live.offered_states.begin(), live.offered_states.upper_bound(at));
-    if (as_fork) return add({twin.fork(at), live.scope, live.planned, live.hid_keys, offered});
+    const bool hid_keys = live.hid_keys || leaves_gap(twin.model, at);
+    if (as_fork) return add({twin.fork(at), live.scope, live.planned, hid_keys, offered});
+    live.hid_keys = hid_keys;
     twin.truncate(at);
     live.offered_states = std::move(offered);
     inspect(live);
@@ -289,6 +314,22 @@ class Walk {
     harness_.check(twin);
   }
 
+  /// Makes bidirectional ranges of the planned images and of some new ones.
+  void add_images(Chunk& chunk) {
+    if (chunk.tokens.empty()) {
+      const int64_t start = random_.between(0, chunk.count);
+      chunk.bidirectional = {{start, random_.between(start, chunk.count)}};
+      return;
+    }
+    const int64_t count = std::ssize(chunk.tokens);
+    for (int64_t i = 0; i < 2 && count > 1 && random_.one_in(4); ++i) {
+      const int64_t start = random_.between(0, count - 2);
+      chunk.tokens[start] = kImageStart;
+      chunk.tokens[random_.between(start + 1, count - 1)] = kImageEnd;
+    }
+    chunk.bidirectional = images_in(chunk.tokens);
+  }
+
   Chunk any_chunk(Live& live, bool can_branch) {
     const int64_t count = random_.one_in(3) ? 1 : random_.between(1, random_.one_in(6) ? 24 : 7);
     Chunk chunk{.twin = &live.twin};
@@ -299,15 +340,24 @@ class Walk {
                                                                  : any_id());
     }
     if (random_.one_in(20)) chunk.accept = Indexes{};
-    if (!can_branch || !random_.one_in(3)) return chunk;
+    const bool partial = can_branch && random_.one_in(3);
+    const bool tree = partial && !random_.one_in(3);
+    if (!tree) add_images(chunk);
+    // An image that does not end in this step is no range, so it must not have the ids of one.
+    const int64_t causal_from =
+        chunk.bidirectional.empty() || chunk.tokens.empty() ? 0 : chunk.bidirectional.back().stop;
+    std::replace(chunk.tokens.begin() + causal_from, chunk.tokens.end(), kImageStart, Token{0});
+    if (!partial) return chunk;
 
-    const bool tree = !random_.one_in(3);
     for (int64_t i = 0; tree && i < count; ++i) {
       chunk.parents.push_back(random_.between(std::max<int64_t>(i - 3, -1), i - 1));
     }
     Indexes path;
     for (int64_t i = random_.between(-1, count - 1); i >= 0; i = tree ? chunk.parents[i] : i - 1) {
       path.insert(path.begin(), i);
+    }
+    for (const Range range : chunk.bidirectional) {
+      if (range.start < std::ssize(path) && std::ssize(path) < range.stop) path.resize(range.start);
     }
     if (path != iota(std::ssize(path))) ++counters_["accepted a branch"];
     chunk.accept = path;
@@ -337,6 +387,9 @@ class Walk {
       batch.push_back(any_chunk(live, options.per_token || !has_states()));
     }
     if (batch.empty()) return;
+    Scoring& scoring = harness_.calls().scoring;
+    scoring = {.causal = random_.one_in(5)};
+    if (random_.one_in(5)) scoring.alibi_slopes = {0.5, 0.125, 0.25};
 
     const auto before = figures(cache());
     const bool fits = harness_.fits(batch, options);
@@ -407,8 +460,9 @@ void walk(const std::vector<CacheOptions>& caches, bool simple,
   }
   const int64_t often = repeats(20, 1);
   for (const std::string& path : paths) EXPECT_GE(counters[path], often) << path;
-  for (const char* path : {"hit", "required a hit", "miss", "rewound", "aborted",
-                           "accepted a branch", "evicted", "out of pages", "loaded"}) {
+  for (const char* path :
+       {"hit", "required a hit", "miss", "rewound", "aborted", "accepted a branch", "evicted",
+        "out of pages", "loaded", "hit an image", "shared part of an image"}) {
     EXPECT_GE(counters[path], often) << path;
   }
 }
@@ -435,6 +489,23 @@ TEST(RandomHistories, OfFullLayersWithHiddenKeys) {
 
 TEST(RandomHistories, OfEveryKindOfAttention) {
   walk(tiny_mixed_pools(false), false, {"slid", "kept", "cannot rewind"});
+}
+
+TEST(RandomHistories, OfChunkedLayers) {
+  // With no window beside them, a sequence can go back to the start of any chunk.
+  Layer ranked = chunked_layer(14, 5);
+  ranked.format = Format::kFloat32;
+  ranked.rope = Rope{.theta = 100, .by_rank = true};
+  walk({{.layers = {chunked_layer(8), small_layer()}, .memory = 6'000, .page_size = 4},
+        {.layers = {chunked_layer(7), ranked}, .memory = 9'000, .page_size = 4, .rewind = 3},
+        {.layers = {chunked_layer(1), chunked_layer(3)}, .memory = 6'000, .page_size = 8}},
+       false, {"slid", "kept", "cannot rewind"});
+}
+
+TEST(RandomHistories, OfStatesAlone) {
+  std::vector<CacheOptions> caches = {states_only(0), states_only(4)};
+  for (CacheOptions& options : caches) options.memory = 3'000;
+  walk(caches, false, {"cannot rewind"});
 }
 
 TEST(RandomHistories, OfEveryKindOfLayerInEveryFormat) {

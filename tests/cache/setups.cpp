@@ -7,6 +7,12 @@ Layer small_layer(std::optional<int64_t> window) {
       .query_heads = 2, .kv_heads = 1, .head_dim = 8, .format = Format::kFloat16, .window = window};
 }
 
+Layer chunked_layer(int64_t chunk, std::optional<int64_t> window) {
+  Layer layer = small_layer(window);
+  layer.chunk = chunk;
+  return layer;
+}
+
 CacheOptions plain(int64_t pages) {
   return {.layers = {small_layer(), small_layer()},
           .memory = pages * kPageBytes,
@@ -28,6 +34,12 @@ CacheOptions recurrent(int64_t rewind) {
           .rewind = rewind};
 }
 
+CacheOptions states_only(int64_t rewind) {
+  CacheOptions options = mixed(/*with_states=*/true, rewind);
+  options.layers.clear();
+  return options;
+}
+
 CacheOptions mixed(bool with_states, int64_t rewind, int64_t page_size) {
   Layer reader = small_layer(6);
   reader.query_heads = 3;
@@ -46,7 +58,7 @@ CacheOptions mixed(bool with_states, int64_t rewind, int64_t page_size) {
                      .value_format = Format::kBFloat16,
                      .rope = Rope{.theta = 100, .by_rank = true}};
   CacheOptions options{.layers = {small_layer(), small_layer(6), latent, reader, ranked,
-                                  small_layer(13), small_layer(6)},
+                                  small_layer(13), small_layer(6), chunked_layer(11)},
                        .memory = 16 * kMiB,
                        .page_size = page_size,
                        .rewind = rewind};

@@ -16,6 +16,7 @@ inline constexpr int64_t kPageBytes = 256;  ///< In `plain`.
 
 /// Two query heads on one KV head of 8, in float16.
 Layer small_layer(std::optional<int64_t> window = {});
+Layer chunked_layer(int64_t chunk, std::optional<int64_t> window = {});
 
 /// Two full layers, in a pool of exactly `pages` pages.
 CacheOptions plain(int64_t pages = 1024);
@@ -23,7 +24,9 @@ CacheOptions plain(int64_t pages = 1024);
 CacheOptions windowed(int64_t window, int64_t rewind = 0);
 /// A full layer and a recurrent state.
 CacheOptions recurrent(int64_t rewind = 0);
-/// Full, windowed, latent, shared and by-rank layers of different shapes and formats.
+/// States and no layer, as in a state-space model.
+CacheOptions states_only(int64_t rewind = 0);
+/// Full, windowed, chunked, latent, shared and by-rank layers of different shapes and formats.
 CacheOptions mixed(bool with_states, int64_t rewind = 0, int64_t page_size = kPageSize);
 
 /// Of `plain`.

@@ -137,7 +137,7 @@ class EngineBatch {
   }
 
   [[nodiscard]] AttentionPlan make_plan() const {
-    PlanBuilder builder(given_.page_size, given_.window);
+    PlanBuilder builder(given_.page_size, {given_.window});
     for (size_t i = 0; i < stored_.size(); ++i) {
       builder.add({.length = given_.asks[i].length,
                    .positions = stored_[i].positions,

@@ -57,7 +57,7 @@ TEST(PlanBuilder, ReadsLeadingPagesOnceHoweverTheirListsEnd) {
 
 TEST(PlanBuilder, KeepsOnePageApartAtTwoPositions) {
   // Under a window both requests see pages 1 to 4 alone, but one has them a page later.
-  PlanBuilder builder(16, 64);
+  PlanBuilder builder(16, {.size = 64});
   for (const int64_t skipped : {1, 2}) {
     const int64_t position = (skipped + 4) * 16 - 1;
     builder.add({.length = position + 1,

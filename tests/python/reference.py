@@ -30,6 +30,19 @@ def causal_mask(queries, keys, window=None, sinks=0):
     return visible
 
 
+def pattern_mask(tokens, ranges=(), window=None, chunk=None):
+    """[tokens, tokens]: causal or in the same range, and within the window and the chunk."""
+    own, key = np.ogrid[:tokens, :tokens]
+    visible = key <= own
+    for start, stop in ranges:
+        visible[start:stop, start:stop] = True
+    if window is not None:
+        visible &= own - key < window
+    if chunk is not None:
+        visible &= own // chunk == key // chunk
+    return visible
+
+
 def attention(q, k, v, *, mask=None, scale=None, softcap=None, sink_logits=None, alibi_slopes=None):
     """(out, lse) for [tokens, heads, dim] tensors. Without `mask`, q is the causal tail of k."""
     q, k, v = as_float64(q), as_float64(k), as_float64(v)

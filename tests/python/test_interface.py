@@ -28,7 +28,7 @@ _STORE = {"contains": "keys", "get": "keys", "put": "keys, values"}
 CALLS = {
     "Layer": "*, query_heads, kv_heads, head_dim, format, value_dim=None, value_format=None, "
     "key_scale=None, value_scale=None, window=None, rope=None, latent=False, shares=None, "
-    "key_center=None, key_spread=None",
+    "key_center=None, key_spread=None, chunk=None",
     "Rope": "*, theta=10000.0, scale=1.0, frequencies=None, dim=None, interleaved=False, "
     "by_rank=False",
     "State": "shape, dtype, *, initial=None",
@@ -43,14 +43,14 @@ CALLS = {
     "Cache": "layers, *, memory, states=(), page_size=32, rewind=0, device='cpu', threads=None, "
     "model_id=None, spill=None, stores=()",
     "Cache.sequence": "tokens=None, *, scope=None, limit=None",
-    "Cache.step": "batch, *, parents=None, per_token=False, stream=None",
+    "Cache.step": "batch, *, parents=None, bidirectional=None, per_token=False, stream=None",
     "Cache.fits": "batch, *, per_token=False",
     "Cache.load": "path",
     "Cache.flush": "",
     "Cache.drop_cached": "",
     "Cache.stats": "",
     "Step.attend": "layer, q, k=None, v=None, *, scale=None, softcap=None, sink_logits=None, "
-    "out=None, return_lse=False",
+    "alibi_slopes=None, causal=False, out=None, return_lse=False",
     "Step.write": "layer, k, v=None",
     "Step.state": "i",
     "Step.set_state": "i, values",

@@ -170,6 +170,7 @@ def test_a_bad_write_is_refused(change, message):
         ({"pool": POOL[:2, :512]}, r"block_tables\[0, 0\] is 2, but pool has 2 blocks"),
         ({"pool": POOL[:, :256]}, "blocks of 2 tokens, but the plan's block_size is 4"),
         ({"layer": dataclasses.replace(LAYER, window=3)}, "window is 3, but the plan has none"),
+        ({"layer": dataclasses.replace(LAYER, chunk=5)}, "chunk is 5, but the plan has none"),
         ({"q": torch.ones(1, 2, 8)}, r"q has shape \[1, 2, 8\]"),
     ],
 )

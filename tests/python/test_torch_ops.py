@@ -138,6 +138,29 @@ def test_a_compiled_model_matches_the_reference_and_serves_every_step(mode):
     step.abort()
 
 
+def test_a_compiled_model_passes_slopes_and_causal_on():
+    torch.compiler.reset()
+    cache = pagedkv.Cache([pagedkv.Layer(**LAYER)], memory="16MiB")
+    q, k, v, slopes = (
+        torch.randn(6, 4, 16),
+        torch.randn(6, 2, 16),
+        torch.randn(6, 2, 8),
+        torch.rand(4),
+    )
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def attend(step):
+        return step.attend(0, q, k, v, alibi_slopes=slopes), step.attend(0, q, causal=True)
+
+    sequence = cache.sequence()
+    with cache.step({sequence: 6}, bidirectional={sequence: [(1, 5)]}) as step:
+        sloped, causal = attend(step)
+    mask = reference.pattern_mask(6, [(1, 5)])
+    expected = reference.attention(q, k, v, mask=mask, alibi_slopes=slopes)[0]
+    np.testing.assert_allclose(sloped, expected, atol=2e-5)
+    np.testing.assert_allclose(causal, reference.attention(q, k, v)[0], atol=2e-5)
+
+
 def test_a_compiled_model_gets_the_errors_of_a_step():
     torch.compiler.reset()
     cache = pagedkv.Cache([pagedkv.Layer(**LAYER)], memory="16MiB")

@@ -29,13 +29,15 @@ Cache make_cache(bool with_state, int64_t page_size) {
   return Cache(options);
 }
 
-void append(Cache& cache, Sequence& sequence, int64_t count, bool with_state) {
+void append(Cache& cache, Sequence& sequence, int64_t count, bool with_state,
+            std::span<const Range> ranges = {}) {
   std::vector<Token> ids(count);
   std::iota(ids.begin(), ids.end(), sequence.length());
   const std::vector<float> ones(count * kDim, 1);
   std::vector<float> out(ones.size());
   const TensorView in(ones.data(), DType::kFloat32, {count, 1, kDim});
-  Step step = cache.step(std::array{Append{.sequence = &sequence, .tokens = ids}});
+  Step step =
+      cache.step(std::array{Append{.sequence = &sequence, .tokens = ids, .bidirectional = ranges}});
   for (int64_t layer = 0; layer < kLayers; ++layer) {
     step.attend(layer, in, in, in, {out.data(), DType::kFloat32, {count, 1, kDim}});
   }
@@ -98,12 +100,13 @@ std::vector<std::string> fuzzer_seeds() {
   for (const bool with_state : {false, true}) {
     Cache cache = make_cache(with_state, 4);
     Sequence sequence = cache.sequence({}, {"scope"});
-    const auto save_after = [&](int64_t count) {
-      append(cache, sequence, count, with_state);
+    const auto save_after = [&](int64_t count, std::span<const Range> ranges = {}) {
+      append(cache, sequence, count, with_state, ranges);
       sequence.save(record_path());
       seeds.push_back(read_file(record_path()));
     };
     save_after(11);
+    save_after(7, std::array<Range, 2>{{{1, 4}, {4, 6}}});
     if (!with_state) sequence.keep(std::array<Range, 2>{{{0, 3}, {6, 10}}});
     save_after(1);
     sequence.slide(6, 2);

@@ -152,6 +152,35 @@ TEST(Load, SurvivesNonsenseThatHasTheRightChecksums) {
   EXPECT_GT(refused, 100);
 }
 
+TEST(Load, RefusesRangesThatNoSequenceCanHave) {
+  const Scratch scratch;
+  Harness harness(plain());
+  Twin twin = harness.prefill(join(image({1}), image({2, 3})));
+  harness.run({{&twin, 3}});
+  twin.real.save(scratch / "a");
+  const std::string good = read_file(scratch / "a");
+  const auto bytes = [](const Indexes& bounds) {
+    return std::string(reinterpret_cast<const char*>(bounds.data()),
+                       bounds.size() * sizeof(int64_t));
+  };
+  const auto load_with = [&](const Indexes& bounds) {
+    std::string changed = good;
+    changed.replace(good.find(bytes({0, 3, 3, 7})), bytes(bounds).size(), bytes(bounds));
+    write_file(scratch / "a", with_right_checksums(changed));
+    return Cache(harness.options()).load(scratch / "a");
+  };
+  EXPECT_EQ(load_with({0, 3, 8, 10}).rewind_point(9), 8);
+  // In the last, the reusable ids end inside a range.
+  for (const Indexes& bounds : {Indexes{-1, 3, 3, 7},
+                                {0, 4, 3, 7},
+                                {3, 7, 0, 3},
+                                {0, 1, 3, 7},
+                                {0, 3, 8, 11},
+                                {0, 3, 3, 8}}) {
+    EXPECT_THROW((void)load_with(bounds), BadRecord) << testing::PrintToString(bounds);
+  }
+}
+
 TEST(Inspect, TellsWhatARecordHolds) {
   const Scratch scratch;
   CacheOptions options = plain();

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <future>
 #include <list>
+#include <set>
 #include <stdexcept>
 #include <thread>
 
@@ -28,7 +29,7 @@ class Tiers : public testing::Test {
     Harness harness(stored(options));
     Twin twin = harness.sequence(prompt);
     const int64_t hit = twin.length();
-    harness.fill({{.twin = &twin, .tokens = {prompt.begin() + hit, prompt.end()}}});
+    harness.fill({with_images(twin, {prompt.begin() + hit, prompt.end()})});
     expect_intact(harness, twin);
     harness.cache().flush();
     errors = harness.cache().stats().store_errors;
@@ -85,6 +86,80 @@ TEST_F(Tiers, NeverHitPastTheFirstDifference) {
   EXPECT_EQ(look(plain(), iota(193)), 192);
 }
 
+TEST_F(Tiers, GiveStatesWithoutLayersBack) {
+  EXPECT_EQ(serve(states_only(), iota(150)), 0);
+  EXPECT_EQ(serve(states_only(), iota(170)), 150);
+  EXPECT_EQ(look(states_only(), iota(171)), 170);
+  EXPECT_EQ(look(states_only(), iota(170)), 150);
+  EXPECT_EQ(look(states_only(), iota(150)), 0);
+  EXPECT_EQ(errors, 0);
+}
+
+/// Bidirectional ranges at [10, 142) and [150, 172), and 30 more tokens.
+std::vector<Token> two_images(Token last_of_first = 0) {
+  const auto first = join(iota(10), image(join(iota(129), {last_of_first})));
+  return join(join(first, iota(8)), join(image(iota(20)), iota(30)));
+}
+
+TEST_F(Tiers, GiveBidirectionalRangesBackUnderAnyPageSize) {
+  for (const bool with_states : {false, true}) {
+    std::vector<Token> prompt = two_images();
+    EXPECT_EQ(serve(mixed(with_states, 2), prompt), 0);
+    for (const int64_t page_size : {3, 100}) {
+      const int64_t length = std::ssize(prompt);
+      prompt = join(prompt, join(image(iota(20)), {1}));
+      EXPECT_EQ(serve(mixed(with_states, 2, page_size), prompt), length);
+      EXPECT_EQ(errors, 0);
+    }
+  }
+}
+
+TEST_F(Tiers, NeverHitInsideABidirectionalRange) {
+  serve(plain(), two_images());
+  for (const auto& [limit, hit] :
+       {std::pair{64, 10}, {128, 10}, {141, 10}, {142, 142}, {171, 150}, {172, 172}}) {
+    EXPECT_EQ(look(plain(), two_images(), {.limit = limit}), hit) << limit;
+  }
+  Harness harness(stored(plain()));
+  const Twin twin = harness.sequence(two_images());
+  EXPECT_EQ(twin.length(), 201);
+  EXPECT_EQ(twin.real.rewind_point(171), 150);
+  EXPECT_EQ(twin.real.rewind_point(141), 10);
+}
+
+TEST_F(Tiers, KeepRangesThatBeginAlikeApart) {
+  serve(plain(), two_images(1));
+  EXPECT_EQ(serve(plain(), two_images(2)), 10);
+  EXPECT_EQ(look(plain(), two_images(1)), 201);
+  EXPECT_EQ(look(plain(), two_images(2)), 201);
+}
+
+TEST_F(Tiers, ExtendAHitThatHoldsARangeAlready) {
+  const std::vector<Token> prompt = two_images();
+  Harness harness(stored(plain()));
+  const Twin start = harness.prefill({prompt.begin(), prompt.begin() + 145});
+  harness.cache().flush();
+  EXPECT_EQ(serve(plain(), prompt), 145);
+  const Twin twin = harness.sequence(prompt);
+  EXPECT_EQ(twin.length(), 201);
+  harness.check(twin);
+}
+
+TEST_F(Tiers, LoseOnlyTheHitWithAnyRecordOfAPromptWithRanges) {
+  serve(plain(), two_images());
+  MemoryStore::Entries whole;
+  store->edit([&](MemoryStore::Entries& entries) { whole = entries; });
+  std::set<int64_t> hits;
+  for (const auto& [key, value] : whole) {
+    store->edit([&, &lost = key](MemoryStore::Entries& entries) {
+      entries = whole;
+      entries.erase(lost);
+    });
+    hits.insert(look(plain(), two_images()));
+  }
+  EXPECT_EQ(hits, (std::set<int64_t>{10, 150, 192, 201}));
+}
+
 TEST_F(Tiers, TellImagesApartByTheirIds) {
   const auto with_image = [](uint64_t digest) {
     return join(join(iota(70), std::vector<Token>(64, static_cast<Token>(digest))), iota(70));
@@ -114,7 +189,7 @@ TEST_F(Tiers, GetDecodedTokensAtAFlushOrAClose) {
   };
   decode_to(70);
   harness.cache().flush();
-  EXPECT_EQ(store->puts, 2 * 3 + 2);  // Two blocks of three groups, the states and their marker.
+  EXPECT_EQ(store->puts, 2 * 4 + 2);  // Two blocks of three groups, the states and their marker.
   EXPECT_EQ(look(mixed(true), iota(200)), 70);
   decode_to(131);
   twin.real.close();
@@ -339,7 +414,7 @@ TEST_F(Tiers, GiveOnlyRightValuesWhilePagesAndEntriesComeAndGo) {
     std::list<Harness> caches;
     for (const int64_t page_size : {3, 16, 80}) {
       CacheOptions options = stored(with_states ? recurrent(2) : windowed(9, 2));
-      options.layers.push_back(small_layer(70));
+      options.layers.push_back(with_states ? small_layer(70) : chunked_layer(90, 70));
       options.page_size = page_size;
       options.memory = 32'000;
       caches.emplace_back(options);
@@ -349,7 +424,13 @@ TEST_F(Tiers, GiveOnlyRightValuesWhilePagesAndEntriesComeAndGo) {
       Random random(seed);
       for (int round = 0; round < 60; ++round) {
         const int64_t family = 1000 * random.between(0, 5);
-        const std::vector<Token> prompt = iota(13 * random.between(1, 15), family);
+        std::vector<Token> prompt = iota(13 * random.between(1, 15), family);
+        // Half of the families have an image across two blocks, which comes with two endings.
+        const Range range{55, 75};
+        const bool has_image = family < 3000 && std::ssize(prompt) >= range.stop;
+        if (has_image) {
+          std::ranges::copy(image(join(iota(17), {random.between(0, 1)})), &prompt[range.start]);
+        }
         Twin twin = harness.sequence(prompt);
         harness.check(twin);
         hits += twin.length() > 0 ? 1 : 0;
@@ -357,7 +438,10 @@ TEST_F(Tiers, GiveOnlyRightValuesWhilePagesAndEntriesComeAndGo) {
           while (twin.length() < std::ssize(prompt)) {
             const int64_t left = std::ssize(prompt) - twin.length();
             const int64_t count = random.one_in(2) ? 1 : std::min(left, random.between(2, 70));
-            harness.fill({{.twin = &twin, .tokens = iota(count, family + twin.length())}});
+            int64_t stop = twin.length() + count;
+            if (has_image && stop > range.start) stop = std::max(stop, range.stop);
+            harness.fill(
+                {with_images(twin, {prompt.begin() + twin.length(), prompt.begin() + stop})});
           }
           expect_intact(harness, twin);
         } catch (const OutOfPages&) {

@@ -18,7 +18,7 @@ constexpr double kQueryBound = 6;
 /// The seed of every poisoned token.
 constexpr uint64_t kPoisonSeed = 0;
 
-enum class Stream : uint8_t { kQuery, kKey, kValue, kState, kUnnamed, kHidden };
+enum class Stream : uint8_t { kQuery, kKey, kValue, kState, kUnnamed, kHidden, kRange };
 
 uint64_t branch(uint64_t seed, Stream stream, uint64_t index = 0) {
   return mix(mix(seed, static_cast<uint64_t>(stream)), index);
@@ -76,7 +76,8 @@ Calls narrowed(Calls calls, const Layer& layer) {
 std::vector<Append> appends(const Batch& batch) {
   std::vector<Append> result;
   for (const Chunk& chunk : batch) {
-    result.push_back({&chunk.twin->real, chunk.count, chunk.tokens, chunk.parents});
+    result.push_back(
+        {&chunk.twin->real, chunk.count, chunk.tokens, chunk.parents, chunk.bidirectional});
   }
   return result;
 }
@@ -92,6 +93,25 @@ std::vector<int64_t> iota(int64_t count, int64_t first) {
 std::vector<int64_t> join(std::vector<int64_t> head, const std::vector<int64_t>& tail) {
   head.insert(head.end(), tail.begin(), tail.end());
   return head;
+}
+
+std::vector<Token> image(const std::vector<Token>& contents) {
+  return join(join({kImageStart}, contents), {kImageEnd});
+}
+
+std::vector<Range> images_in(std::span<const Token> tokens) {
+  std::vector<Range> ranges;
+  for (auto end = tokens.begin();;) {
+    const auto start = std::find(end, tokens.end(), kImageStart);
+    end = std::find(start, tokens.end(), kImageEnd);
+    if (end == tokens.end()) return ranges;
+    ranges.push_back({start - tokens.begin(), end + 1 - tokens.begin()});
+  }
+}
+
+Chunk with_images(Twin& twin, std::vector<Token> tokens) {
+  std::vector<Range> ranges = images_in(tokens);
+  return {.twin = &twin, .tokens = std::move(tokens), .bidirectional = std::move(ranges)};
 }
 
 Layer normalized(Layer layer) {
@@ -147,9 +167,15 @@ Forward::Forward(Harness& harness, Batch batch, StepOptions options)
       const int64_t parent = chunk.parents.empty() ? i - 1 : chunk.parents[i];
       History path = parent < 0 ? History{} : rows_[first_rows_.back() + parent].path;
       positions.push_back(twin.model.length() + std::ssize(path));
-      harness.extend(twin.model, twin.scope_seed,
-                     chunk.tokens.empty() ? std::nullopt : std::optional(chunk.tokens[i]), path);
+      harness.extend(twin.model, twin.scope_seed, chunk, i, path);
       rows_.push_back({&twin, std::move(path)});
+    }
+    const std::span rows = std::span(rows_).subspan(first_rows_.back());
+    for (const Range range : chunk.bidirectional) {
+      for (int64_t i = range.start; i < range.stop; ++i) {
+        const History& whole = rows[range.stop - 1].path;
+        rows[i].ahead.assign(whole.begin() + i + 1, whole.end());
+      }
     }
     first_rows_.push_back(rows_.size());
   }
@@ -184,7 +210,9 @@ void Forward::write(int64_t layer) {
 
 Attention Forward::attend(int64_t layer) {
   const Layer& spec = harness_->options_.layers[layer];
-  const Calls calls = narrowed(harness_->calls_, spec);
+  Calls calls = narrowed(harness_->calls_, spec);
+  // Layers differ in their heads, so each takes the slopes that it needs.
+  if (!calls.scoring.alibi_slopes.empty()) calls.scoring.alibi_slopes.resize(spec.query_heads);
   Values queries;
   Attention expected;
   for (const Row& row : rows_) {
@@ -192,7 +220,7 @@ Attention Forward::attend(int64_t layer) {
     const Values query =
         rounded(calls.query, random.values(spec.query_heads * spec.head_dim, kQueryBound));
     append(queries, query);
-    row.twin->model.attend(layer, row.path, query, calls.scoring, expected);
+    row.twin->model.attend(layer, row.path, query, calls.scoring, expected, row.ahead);
   }
 
   std::optional<Inputs> in;
@@ -212,7 +240,12 @@ Attention Forward::attend(int64_t layer) {
   Tensor lse({tokens, spec.query_heads}, {}, DType::kFloat32, calls.layout);
   const Values& sink_logits = calls.scoring.sink_logits;
   Tensor sinks({std::ssize(sink_logits)}, sink_logits, calls.query, calls.layout);
-  AttendOptions options{.scale = calls.scoring.scale, .softcap = calls.scoring.softcap};
+  const Values& alibi_slopes = calls.scoring.alibi_slopes;
+  Tensor slopes({std::ssize(alibi_slopes)}, alibi_slopes, calls.query, calls.layout);
+  AttendOptions options{.scale = calls.scoring.scale,
+                        .softcap = calls.scoring.softcap,
+                        .causal = calls.scoring.causal};
+  if (!alibi_slopes.empty()) options.alibi_slopes = slopes.view();
   if (!sink_logits.empty()) options.sink_logits = sinks.view();
   if (calls.lse) options.lse = lse.view();
 
@@ -294,24 +327,33 @@ void Forward::commit() {
 Harness::Harness(CacheOptions options, Calls calls)
     : options_(on_test_device(std::move(options))), calls_(std::move(calls)), cache_(options_) {}
 
-void Harness::extend(const ModelSequence& model, uint64_t scope_seed, std::optional<Token> id,
-                     History& path) {
+void Harness::extend(const ModelSequence& model, uint64_t scope_seed, const Chunk& chunk,
+                     int64_t index, History& path) {
+  const auto id = chunk.tokens.empty() ? std::nullopt : std::optional(chunk.tokens[index]);
   const int64_t position = model.length() + std::ssize(path);
   const History& before = path.empty() ? model.history() : path;
   ModelToken token{.seed = before.empty() ? scope_seed : before.back()->seed};
   token.seed = id ? mix(token.seed, *id) : branch(token.seed, Stream::kUnnamed, ++unnamed_tokens_);
+  for (const Range range : chunk.bidirectional) {
+    if (index < range.start || index >= range.stop) continue;
+    token.range = {model.length() + range.start, model.length() + range.stop};
+    token.seed = branch(token.seed, Stream::kRange, range.stop - range.start);
+    for (int64_t i = index; id && i < range.stop; ++i)
+      token.seed = mix(token.seed, chunk.tokens[i]);
+  }
+  const int64_t last = std::max(position, token.range.stop - 1);
   bool hidden = false;
-  for (int64_t key = 0; id && !hidden && key < position; ++key) hidden = model.hides(position, key);
+  for (int64_t key = 0; id && !hidden && key < last; ++key) hidden = model.hides(last, key);
   if (hidden) token.seed = branch(token.seed, Stream::kHidden);
   if (!hidden && (before.empty() || before.back()->id)) token.id = id;
   if (id == kPoison) token.seed = kPoisonSeed;
 
   for (const Layer& layer : options_.layers) {
-    const int64_t index = std::ssize(token.kv);
+    const int64_t number = std::ssize(token.kv);
     token.kv.push_back(
         layer.shares ? token.kv[*layer.shares]
                      : as_stored(layer, position,
-                                 given(layer, index, position, token.seed, calls_.key_value)));
+                                 given(layer, number, position, token.seed, calls_.key_value)));
   }
   path.push_back(std::make_shared<const ModelToken>(std::move(token)));
 }
@@ -323,8 +365,10 @@ Twin Harness::sequence(const std::vector<Token>& prompt, const LookupOptions& op
   invariants_.expect_after("sequence");
   const ModelSequence empty(options_, {});
   History history;
-  for (int64_t i = 0; i < real.length(); ++i) extend(empty, scope_seed, prompt.at(i), history);
+  const Chunk whole{.tokens = prompt, .bidirectional = images_in(prompt)};
+  for (int64_t i = 0; i < real.length(); ++i) extend(empty, scope_seed, whole, i, history);
   ModelSequence model(options_, history);
+  EXPECT_FALSE(model.splits_range(model.length())) << "a hit of " << model.length();
   // Which earlier states come with a hit depends on what was cached. Their values are checked when
   // they are used.
   for (int64_t at = std::max<int64_t>(model.length() - options_.rewind, 1); at < model.length();
@@ -347,7 +391,7 @@ Twin Harness::prefill(const std::vector<Token>& prompt, int64_t* hit,
                       const LookupOptions& options) {
   Twin twin = sequence(prompt, options);
   if (hit != nullptr) *hit = twin.length();
-  run({{.twin = &twin, .tokens = {prompt.begin() + twin.length(), prompt.end()}}});
+  run({with_images(twin, {prompt.begin() + twin.length(), prompt.end()})});
   return twin;
 }
 

@@ -1,8 +1,9 @@
 // Drives a cache and the model together. Every result is compared on the way, and a difference
 // fails the running test. So does a broken invariant, which is looked for after every operation.
 //
-// As in a real model, the inputs of a token depend on its scope and on everything before it. So a
-// page that is shared, reused or kept by mistake shows as a wrong value.
+// As in a real model, the inputs of a token depend on its scope and on everything before it, and
+// on the rest of its bidirectional range. So a page that is shared, reused or kept by mistake shows
+// as a wrong value.
 #pragma once
 
 #include <pagedkv/pagedkv.h>
@@ -24,6 +25,15 @@ inline constexpr int64_t kMiB = int64_t{1} << 20;
 
 /// A token with this id has NaN keys, and values that are NaN or infinite.
 inline constexpr Token kPoison = -666;
+
+/// A prompt's ids must tell which tokens are bidirectional. Here those are the images: the tokens
+/// from this id to the next `kImageEnd`.
+inline constexpr Token kImageStart = -700;
+inline constexpr Token kImageEnd = -701;
+
+std::vector<Token> image(const std::vector<Token>& contents);
+/// The ranges of the images that start and end within `tokens`.
+std::vector<Range> images_in(std::span<const Token> tokens);
 
 using Indexes = std::vector<int64_t>;
 
@@ -70,7 +80,11 @@ struct Chunk {
   std::vector<Token> tokens{};
   Indexes parents{};
   std::optional<Indexes> accept{};
+  std::vector<Range> bidirectional{};  ///< In order.
 };
+
+/// `tokens`, with their images as bidirectional ranges.
+Chunk with_images(Twin& twin, std::vector<Token> tokens);
 
 using Batch = std::vector<Chunk>;
 
@@ -94,7 +108,8 @@ class Forward {
  private:
   struct Row {
     const Twin* twin;
-    History path;  ///< The token's ancestors in this step, and itself.
+    History path;     ///< The token's ancestors in this step, and itself.
+    History ahead{};  ///< The later tokens of its bidirectional range.
   };
   struct Inputs {
     Tensor keys;
@@ -126,7 +141,8 @@ class Harness {
                               const LookupOptions& options = {});
   /// A new sequence of `count` tokens without ids, written but not attended.
   [[nodiscard]] Twin filled(int64_t count);
-  /// Looks `prompt` up and computes the rest of it. `hit` receives the length that was reused.
+  /// Looks `prompt` up and computes the rest of it, with its images as bidirectional ranges. `hit`
+  /// receives the length that was reused.
   Twin prefill(const std::vector<Token>& prompt, int64_t* hit = nullptr,
                const LookupOptions& options = {});
 
@@ -143,8 +159,8 @@ class Harness {
  private:
   friend class Forward;
 
-  /// Extends `path`, which continues `model`, by one token.
-  void extend(const ModelSequence& model, uint64_t scope_seed, std::optional<Token> id,
+  /// Extends `path`, which continues `model`, by token `index` of `chunk`.
+  void extend(const ModelSequence& model, uint64_t scope_seed, const Chunk& chunk, int64_t index,
               History& path);
   void check_read(const Twin& twin, int64_t layer, Range range, bool held) const;
 

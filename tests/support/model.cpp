@@ -38,19 +38,25 @@ double round_key(const Layer& layer, int64_t head, std::span<double> key) {
   return margin;
 }
 
+struct SeenKey {
+  const KeyValue* token;
+  int64_t distance;
+};
+
 /// Softmax attention of one query head.
 void attend_head(const Layer& layer, int64_t head, std::span<const double> query,
-                 const std::vector<const KeyValue*>& seen, const Scoring& scoring,
-                 Attention& result) {
+                 const std::vector<SeenKey>& seen, const Scoring& scoring, Attention& result) {
   const int64_t kv_head = head / (layer.query_heads / layer.kv_heads);
   const int64_t dim = value_dim(layer);
   const double scale = scoring.scale ? *scoring.scale : 1 / std::sqrt(layer.head_dim);
   Values scores;
-  for (const KeyValue* token : seen) {
+  for (const auto& [token, distance] : seen) {
     const double score = scale * std::transform_reduce(query.begin(), query.end(),
                                                        &token->keys[kv_head * layer.head_dim], 0.0);
     scores.push_back(scoring.softcap ? *scoring.softcap * std::tanh(score / *scoring.softcap)
                                      : score);
+    if (!scoring.alibi_slopes.empty())
+      scores.back() -= scoring.alibi_slopes[head] * static_cast<double>(distance);
   }
   if (!scoring.sink_logits.empty()) scores.push_back(scoring.sink_logits[head]);
 
@@ -63,7 +69,7 @@ void attend_head(const Layer& layer, int64_t head, std::span<const double> query
   Values out(dim);
   for (size_t i = 0; i < seen.size(); ++i) {
     const double weight = scores[i] / total;
-    const double* value = &seen[i]->values[kv_head * dim];
+    const double* value = &seen[i].token->values[kv_head * dim];
     for (int64_t d = 0; d < dim; ++d) out[d] += weight * value[d];
   }
   result.out.insert(result.out.end(), out.begin(), out.end());
@@ -155,12 +161,18 @@ bool ModelSequence::hides(int64_t query, int64_t key) const {
 
 bool ModelSequence::sees(int64_t layer, int64_t query, int64_t key) const {
   const std::optional<int64_t> window = options_->layers[layer].window;
-  return !hides(query, key) && (!window || query - key < *window);
+  const std::optional<int64_t> chunk = options_->layers[layer].chunk;
+  return !hides(query, key) && (!window || query - key < *window) &&
+         (!chunk || query / *chunk == key / *chunk);
+}
+
+bool ModelSequence::splits_range(int64_t length) const {
+  return length > 0 && length < history_[length - 1]->range.stop;
 }
 
 int64_t ModelSequence::rewind_point(int64_t at) const {
   for (; at > 0; --at) {
-    bool works = options_->states.empty() || snapshots_.contains(at);
+    bool works = !splits_range(at) && (options_->states.empty() || snapshots_.contains(at));
     for (int64_t layer = 0; works && layer < std::ssize(held_); ++layer) {
       for (int64_t key = 0; works && key < at; ++key) {
         works = holds(layer, key) || !sees(layer, at, key);
@@ -173,7 +185,9 @@ int64_t ModelSequence::rewind_point(int64_t at) const {
 
 int64_t ModelSequence::first_in_hit(int64_t layer, int64_t length) const {
   const int64_t window = options_->layers[layer].window.value_or(length);
-  return std::max<int64_t>(length - options_->rewind - window, 0);
+  const int64_t chunk = options_->layers[layer].chunk.value_or(length + 1);
+  const int64_t oldest_query = std::max<int64_t>(length - options_->rewind - 1, 0);
+  return std::max(oldest_query - window + 1, oldest_query / chunk * chunk);
 }
 
 bool ModelSequence::holds_hit(int64_t length) const {
@@ -182,29 +196,34 @@ bool ModelSequence::holds_hit(int64_t length) const {
       if (!holds(layer, key)) return false;
     }
   }
-  return options_->states.empty() || snapshots_.contains(length);
+  return !splits_range(length) && (options_->states.empty() || snapshots_.contains(length));
 }
 
 void ModelSequence::attend(int64_t layer, const History& path, Values query, const Scoring& scoring,
-                           Attention& result) const {
+                           Attention& result, const History& ahead) const {
   const Layer& spec = options_->layers[layer];
-  int64_t position = length() + std::ssize(path) - 1;
+  const int64_t position = length() + std::ssize(path) - 1;
   const bool by_rank = spec.rope && spec.rope->by_rank;
-  std::vector<const KeyValue*> seen;
+  const int64_t last = position + (scoring.causal ? 0 : std::ssize(ahead));
+  int64_t rank = 0;
+  std::vector<SeenKey> seen;
   std::vector<KeyValue> renumbered;
-  renumbered.reserve(by_rank ? position + 1 : 0);
-  for (int64_t key = 0; key <= position; ++key) {
+  renumbered.reserve(by_rank ? last + 1 : 0);
+  for (int64_t key = 0; key <= last; ++key) {
     if (!sees(layer, position, key)) continue;
-    const KeyValue* token = &(key < length() ? history_[key] : path[key - length()])->kv[layer];
+    const auto& owner = key < length()    ? history_[key]
+                        : key <= position ? path[key - length()]
+                                          : ahead[key - position - 1];
+    const KeyValue* token = &owner->kv[layer];
+    if (key == position) rank = std::ssize(seen);
     if (by_rank) {
       renumbered.push_back(*token);
       rotate_heads(spec, std::ssize(seen) - key, renumbered.back().keys);
       token = &renumbered.back();
     }
-    seen.push_back(token);
+    seen.push_back({token, std::abs(position - key)});
   }
-  if (by_rank) position = std::ssize(seen) - 1;
-  rotate_heads(spec, position, query);
+  rotate_heads(spec, by_rank ? rank : position, query);
   for (int64_t head = 0; head < spec.query_heads; ++head) {
     attend_head(spec, head, head_of(query, head, spec.head_dim), seen, scoring, result);
   }

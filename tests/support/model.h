@@ -36,6 +36,7 @@ struct ModelToken {
   uint64_t seed = 0;           ///< Stands for the whole history up to here.
   std::optional<Token> id{};   ///< Set only if this token and all before it can be reused.
   std::vector<KeyValue> kv{};  ///< For each layer.
+  Range range{};               ///< The positions of its bidirectional range, if it is in one.
 };
 
 using History = std::vector<std::shared_ptr<const ModelToken>>;
@@ -44,6 +45,8 @@ struct Scoring {
   std::optional<float> scale{};
   std::optional<float> softcap{};
   Values sink_logits{};
+  Values alibi_slopes{};
+  bool causal = false;
 };
 
 struct Attention {
@@ -64,6 +67,8 @@ class ModelSequence {
   [[nodiscard]] bool hides(int64_t query, int64_t key) const;
   [[nodiscard]] bool sees(int64_t layer, int64_t query, int64_t key) const;
   [[nodiscard]] bool holds(int64_t layer, int64_t key) const { return held_[layer][key]; }
+  /// Whether the first `length` tokens end inside a bidirectional range.
+  [[nodiscard]] bool splits_range(int64_t length) const;
   [[nodiscard]] int64_t rewind_point(int64_t at) const;
   /// The first key that a hit of `length` takes, for the layer's window and the rewind before it.
   [[nodiscard]] int64_t first_in_hit(int64_t layer, int64_t length) const;
@@ -71,8 +76,9 @@ class ModelSequence {
   [[nodiscard]] bool holds_hit(int64_t length) const;
 
   /// Adds to `result` the attention of the last token of `path`, which continues this sequence.
+  /// `ahead` are the later tokens of its bidirectional range.
   void attend(int64_t layer, const History& path, Values query, const Scoring& scoring,
-              Attention& result) const;
+              Attention& result, const History& ahead = {}) const;
 
   void append(const History& path, bool per_token);
   void add_snapshot(int64_t position) { snapshots_.insert(position); }

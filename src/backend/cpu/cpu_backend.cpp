@@ -29,8 +29,8 @@ class CpuBackend final : public Backend {
     }
   }
 
-  std::unique_ptr<StepRunner> start(StepWork work) override {
-    return make_runner(context_, std::move(work));
+  std::unique_ptr<StepRunner> start(const StepWork& work) override {
+    return make_runner(context_, work);
   }
 
   void read(size_t layer, std::span<const Span> spans, const MutableTensorView& keys,

@@ -1,6 +1,5 @@
 #include "backend/cpu/runner.h"
 
-#include <functional>
 #include <utility>
 
 #include "backend/cpu/attention/attend.h"
@@ -14,10 +13,9 @@ namespace {
 
 class Runner final : public StepRunner {
  public:
-  Runner(const CpuContext& context, StepWork work)
+  Runner(const CpuContext& context, const StepWork& work)
       : context_(context),
         writes_(work.writes),
-        attention_(std::move(work.attention)),
         workspace_(context.kernels, *context.executor, writes_.positions) {
     for_each_layer(work.copies, [](const PageCopy& copy, const KvView& kv) {
       copy_slots(kv, {copy.from, 0}, {copy.to, 0}, copy.slots);
@@ -28,12 +26,14 @@ class Runner final : public StepRunner {
     new_rows(layer, k, v).write_all(*context_.executor);
   }
 
-  void attend(size_t layer, const AttendArguments& with) override { attend(layer, with, nullptr); }
+  void attend(size_t layer, const AttentionPlan& plan, const AttendArguments& with) override {
+    attend(layer, plan, with, nullptr);
+  }
 
   void write_and_attend(size_t layer, const TensorView& k, const TensorView* v,
-                        const AttendArguments& with) override {
+                        const AttentionPlan& plan, const AttendArguments& with) override {
     const NewRows rows = new_rows(layer, k, v);
-    attend(layer, with, &rows);
+    attend(layer, plan, with, &rows);
   }
 
   void read_state(size_t state, const MutableTensorView& out) override {
@@ -76,10 +76,10 @@ class Runner final : public StepRunner {
             std::move(rotate),      context_.kernels};
   }
 
-  void attend(size_t layer, const AttendArguments& with, const NewRows* rows) {
+  void attend(size_t layer, const AttentionPlan& plan, const AttendArguments& with,
+              const NewRows* rows) {
     const LayerSpec& spec = context_.model.layers[layer];
-    cpu::attend(context_.layers[layer], &spec.rotation, attention_(spec.group), with, workspace_,
-                rows);
+    cpu::attend(context_.layers[layer], &spec.rotation, plan, with, workspace_, rows);
   }
 
   [[nodiscard]] MutableTensorView stored_state(const StateSpec& spec, int64_t snapshot) const {
@@ -103,14 +103,13 @@ class Runner final : public StepRunner {
 
   const CpuContext& context_;
   const WritePlan& writes_;
-  const decltype(StepWork::attention) attention_;
   Workspace workspace_;
 };
 
 }  // namespace
 
-std::unique_ptr<StepRunner> make_runner(const CpuContext& context, StepWork work) {
-  return std::make_unique<Runner>(context, std::move(work));
+std::unique_ptr<StepRunner> make_runner(const CpuContext& context, const StepWork& work) {
+  return std::make_unique<Runner>(context, work);
 }
 
 }  // namespace pagedkv::cpu

@@ -21,6 +21,6 @@ struct CpuContext {
 };
 
 /// `context` outlives it.
-std::unique_ptr<StepRunner> make_runner(const CpuContext& context, StepWork work);
+std::unique_ptr<StepRunner> make_runner(const CpuContext& context, const StepWork& work);
 
 }  // namespace pagedkv::cpu

@@ -105,10 +105,14 @@ void packed_attention(const AttentionPlan& plan, const Layer& layer, const Tenso
   check_on_host(kCall, {{"q", q}});
   const PackedPool packed(kCall, layer, pool);
   impl.check_blocks({kCall, "pool"}, packed.blocks, packed.block_size);
-  if (layer.window && layer.window != impl.window) {
-    fail(kCall, ": layer.window is ", *layer.window, ", but the plan has ",
-         impl.window ? concat(*impl.window) : "none", "; give plan_attention the same");
-  }
+  const auto check_planned = [&](const char* name, std::optional<int64_t> wanted,
+                                 std::optional<int64_t> planned) {
+    if (!wanted || wanted == planned) return;
+    fail(kCall, ": layer.", name, " is ", *wanted, ", but the plan has ",
+         planned ? concat(*planned) : "none", "; give plan_attention the same");
+  };
+  check_planned("window", layer.window, impl.window);
+  check_planned("chunk", layer.chunk, impl.chunk);
   check_shape({kCall, "q"}, q, {q.shape[0], layer.query_heads, layer.head_dim},
               "[tokens, query_heads, head_dim]");
   impl.attend({kCall, q, out, attention, {{"pool", pool}}}, packed.kv, *packed.kernels, options);

@@ -139,6 +139,7 @@ AttentionPlan plan_attention(const TensorView& query_starts, const TensorView& k
   impl->plan = std::move(builder).finish();
   impl->block_size = block_size;
   impl->window = options.window;
+  impl->chunk = options.chunk;
   return detail::PlanImpl::wrap(std::move(impl));
 }
 

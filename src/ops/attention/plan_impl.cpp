@@ -43,8 +43,8 @@ void PlanImpl::attend(const Call& call, const KvView& kv, const cpu::KernelSet& 
           " heads; pass a multiple of the ", kv.kv_heads, " KV heads");
   const AttendArguments with = check_attend(
       {call.name, q.shape[0], q.shape[1], kv.keys.dim, kv.values.dim, Device()}, q, call.out,
-      {attention.scale, attention.softcap, attention.sink_logits, attention.lse},
-      attention.alibi_slopes);
+      {attention.scale, attention.softcap, attention.sink_logits, attention.lse,
+       attention.alibi_slopes});
   for (const ops::Named& cache : call.caches) {
     require(!may_overlap(with.out, cache.view), call.name, ": out overlaps ", cache.name,
             "; give each its own memory");

@@ -55,6 +55,7 @@ struct PlanImpl {
   AttentionPlan plan;
   int64_t block_size = 0;
   std::optional<int64_t> window;
+  std::optional<int64_t> chunk;
   Entry highest;  // Of those that the plan reads.
   cpu::Schedules schedules;
 };

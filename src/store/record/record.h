@@ -53,6 +53,8 @@ class RecordLayout {
   /// The tensors in the file's order, including the one that holds the checksums.
   [[nodiscard]] std::span<const PlacedTensor> tensors() const { return tensors_; }
 
+  [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
+
   /// Errors: BadRecord if the tensor or field is missing, or a number is not from 0 to 2^61.
   [[nodiscard]] const PlacedTensor& tensor(const std::string& name) const;
   [[nodiscard]] const std::string& text(const std::string& field) const;

@@ -17,22 +17,24 @@ using Kind = Part::Kind;
 class Lookup {
  public:
   Lookup(const TransferContext& context, StoreSet& stores, const std::string& scope,
-         std::span<const Token> prompt, Range lengths)
+         std::span<const Token> prompt, const SequencePages& hit, int64_t longest)
       : context_(context),
         model_(context.model()),
         scope_(scope),
         // A record that reaches past the longest hit can still serve it.
-        prompt_(prompt.first(std::min(std::ssize(prompt), round_up(lengths.stop, kBlockTokens)))),
+        prompt_(prompt.first(std::min(std::ssize(prompt), round_up(longest, kBlockTokens)))),
         stored_(context, stores,
-                PrefixKeys(context.identity, scope, {prompt_.begin(), prompt_.end()})),
-        have_(lengths.start),
+                PrefixKeys(context.identity, scope, {prompt_.begin(), prompt_.end()},
+                           hit.bidirectional)),
+        have_(hit.length),
         resident_(have_ - have_ % model_.page_size),
-        longest_(lengths.stop) {}
+        longest_(longest) {}
 
   void run(std::optional<SequencePages>& hit) {
     shrink_to_memory();
     if (longest_ <= have_) return;
     probe_blocks();
+    if (stored_.has({Kind::kRangesMarker, 0}) && find_ranges()) probe_blocks();
     for (int64_t length = choose(); length > have_; length = choose()) {
       ReleaseUnderLock<PendingLoad> load(context_.mutex);
       const Outline outline = outline_for(length);
@@ -85,7 +87,7 @@ class Lookup {
   }
 
   void probe_blocks() {
-    std::vector<Part> parts;
+    std::vector<Part> parts = {{Kind::kRangesMarker, 0}};
     for (int64_t start = block_start(resident_); start < longest_; start += kBlockTokens) {
       if (!model_.states.empty()) parts.push_back({Kind::kMarker, start});
       if (start + kBlockTokens > std::ssize(prompt_)) break;
@@ -94,6 +96,40 @@ class Lookup {
       }
     }
     stored_.probe(std::move(parts));
+  }
+
+  /// A prompt does not say which of its tokens are bidirectional, so this looks for the longest
+  /// list of ranges that was stored for its ids. Returns whether one reaches past the caller's hit.
+  bool find_ranges() {
+    const int64_t end = std::ssize(prompt_);
+    std::vector<Part> markers;
+    for (int64_t start = block_start(end - 1); start >= block_start(have_); start -= kBlockTokens) {
+      markers.push_back({Kind::kRangesMarker, start});
+    }
+    stored_.probe(markers);
+    for (const Part& marker : markers) {
+      if (!stored_.has(marker)) continue;
+      std::vector<Part> lists;
+      for (int64_t stop = std::min(marker.stop + kBlockTokens, end);
+           stop > std::max(marker.stop, have_); --stop) {
+        lists.push_back({Kind::kRanges, stop});
+      }
+      stored_.probe(lists);
+      for (const Part& list : lists) {
+        if (stored_.has(list) && fetch_ranges(list)) return true;
+      }
+    }
+    return false;
+  }
+
+  bool fetch_ranges(const Part& list) {
+    BidirectionalRanges ranges;
+    const auto read = [&](const Part&, const RecordReader& record) {
+      ranges = read_bidirectional(record, list.stop);
+    };
+    if (!stored_.fetch({&list, 1}, read)) return false;
+    stored_.set_ranges(std::move(ranges));
+    return true;
   }
 
   /// Whether the stores have the whole blocks before `start` that a hit of `length` needs.
@@ -131,8 +167,9 @@ class Lookup {
     for (size_t group = 0; group < model_.groups.size(); ++group) {
       length = std::min(length, stored_.longest_in_block(group, start).value_or(Part{}).stop);
     }
+    length = whole_length(stored_.ranges(), length);
     while (length >= shortest && !model_.states.empty() && !stored_.has({Kind::kStates, length})) {
-      --length;
+      length = whole_length(stored_.ranges(), length - 1);
     }
     return length >= shortest && has_blocks(start, length) ? length : 0;
   }
@@ -152,6 +189,8 @@ class Lookup {
     outline.scope = scope_;
     outline.tokens.assign(prompt_.begin(), prompt_.begin() + length);
     outline.length = length;
+    const std::span<const Range> ranges = ranges_before(stored_.ranges(), length);
+    outline.bidirectional.assign(ranges.begin(), ranges.end());
     for (size_t group = 0; group < model_.groups.size(); ++group) {
       // The block in which a window starts is loaded whole, so that it can be stored again once
       // the sequence has added tokens to it.
@@ -241,7 +280,7 @@ class Lookup {
 
 void look_up(const TransferContext& context, StoreSet& stores, const std::string& scope,
              std::span<const Token> prompt, int64_t longest, std::optional<SequencePages>& hit) {
-  Lookup(context, stores, scope, prompt, {hit->length, longest}).run(hit);
+  Lookup(context, stores, scope, prompt, *hit, longest).run(hit);
 }
 
 }  // namespace pagedkv

@@ -1,5 +1,6 @@
 #include "tiers/prefixes/prefix_records.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -11,15 +12,15 @@ namespace pagedkv {
 namespace {
 
 const char* kind_name(Part::Kind kind) {
-  constexpr std::array kNames = {"block", "states", "marker"};
+  constexpr std::array kNames = {"block", "states", "marker", "ranges", "ranges_marker"};
   return kNames[static_cast<size_t>(kind)];
 }
 
 }  // namespace
 
 PrefixKeys::PrefixKeys(const Metadata& identity, const std::string& scope,
-                       std::vector<Token> tokens)
-    : tokens_(std::move(tokens)) {
+                       std::vector<Token> tokens, BidirectionalRanges ranges)
+    : tokens_(std::move(tokens)), ranges_(std::move(ranges)) {
   // No field holds a line break, so no two models or scopes give the same text.
   std::string root = "pagedkv " + std::to_string(kRecordVersion) + "\n";
   for (const auto& [field, value] : identity) root.append(field).append(" " + value + "\n");
@@ -32,8 +33,14 @@ PrefixKeys::PrefixKeys(const Metadata& identity, const std::string& scope,
 }
 
 std::string PrefixKeys::of(const Part& part) const {
-  const std::string label =
-      std::string(kind_name(part.kind)) + ' ' + std::to_string(part.group) + '\n';
+  std::string label = std::string(kind_name(part.kind)) + ' ' + std::to_string(part.group);
+  if (const auto ranges = ranges_before(ranges_, part.stop); part.has_pages() && !ranges.empty()) {
+    const auto ahead =
+        std::span(tokens_).first(std::max(ranges.back().stop, part.stop)).subspan(part.stop);
+    label += ' ' + std::to_string(ranges.size()) + ' ' +
+             to_hex(sha256({bytes_of(ranges), bytes_of(ahead)}));
+  }
+  label += '\n';
   const auto rest = std::span(tokens_).first(part.stop).subspan(block_start(part.stop));
   return to_hex(sha256({chain_[part.stop / kBlockTokens], bytes_of(label), bytes_of(rest)}));
 }
@@ -45,7 +52,8 @@ std::vector<std::string> PrefixKeys::of(std::span<const Part> parts) const {
   return keys;
 }
 
-Header part_header(const TransferContext& context, const Part& part, const std::string& key) {
+Header part_header(const TransferContext& context, const Part& part, const std::string& key,
+                   std::span<const Range> ranges) {
   Header header{context.identity, {}};
   header.metadata["kind"] = kind_name(part.kind);
   header.metadata["key"] = key;
@@ -55,6 +63,7 @@ Header part_header(const TransferContext& context, const Part& part, const std::
   } else if (part.kind == Part::Kind::kStates) {
     add_state_tensors(header, context.model(), 1);
   }
+  add_bidirectional_tensor(header, ranges);
   return header;
 }
 
@@ -62,12 +71,20 @@ void check_part(const TransferContext& context, const RecordReader& record, cons
                 const std::string& key) {
   if (record.text("key") != key) fail<BadRecord>("it was stored under another key");
   check_identity(record, context.identity);
-  record.expect(part_header(context, part, key).tensors);
+  BidirectionalRanges ranges;
+  if (part.kind == Part::Kind::kRanges) {
+    ranges = read_bidirectional(record, part.stop);
+    if (ranges.empty() || ranges.back().stop != part.stop) {
+      fail<BadRecord>("it is damaged: its ranges do not end at its length");
+    }
+  }
+  record.expect(part_header(context, part, key, ranges).tensors);
 }
 
 int64_t part_bytes(const Model& model, const Part& part) {
   const int64_t header = 1024 * (1 + std::ssize(model.layers) + std::ssize(model.states));
-  if (part.kind == Part::Kind::kMarker) return header;
+  if (part.kind == Part::Kind::kRanges) return header + part.stop / 2 * int64_t{sizeof(Range)};
+  if (!part.has_pages()) return header;
   if (part.kind == Part::Kind::kStates) return header + model.snapshot_bytes;
   const int64_t token_bytes = ceil_div(model.groups[part.group].page_bytes, model.page_size);
   return header + token_bytes * (part.stop - part.rows().start);

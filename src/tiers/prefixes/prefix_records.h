@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "pagedkv/sequence.h"
@@ -25,6 +26,10 @@ struct Part {
     kBlock,   // The rows of one group, from the start of a block to `stop`.
     kStates,  // The snapshot at `stop`.
     kMarker,  // No data. It says that a snapshot was stored in the block from `stop` on.
+    kRanges,  // The bidirectional ranges of a prefix, the last of which ends at `stop`.
+    // No data. It says that such a list ends in the block from `stop` on. That of the first block
+    // is written with every list, so that one key tells a look-up whether to search at all.
+    kRangesMarker,
   };
 
   Kind kind = Kind::kBlock;
@@ -32,6 +37,8 @@ struct Part {
   size_t group = 0;
 
   [[nodiscard]] Range rows() const { return {block_start(stop - 1), stop}; }
+  /// Whether its record is a copy of pages or of a snapshot.
+  [[nodiscard]] bool has_pages() const { return kind == Kind::kBlock || kind == Kind::kStates; }
   auto operator<=>(const Part&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 };
 
@@ -40,20 +47,29 @@ constexpr Part whole_block(size_t group, int64_t start) {
 }
 
 /// The keys of the parts of one prompt. Each covers the model, the scope and all tokens so far.
+/// That of a part with pages also covers the bidirectional ranges that it depends on, with all
+/// their ids, so nothing that was computed with a range can be found without knowing that range.
 class PrefixKeys {
  public:
-  PrefixKeys(const Metadata& identity, const std::string& scope, std::vector<Token> tokens);
+  PrefixKeys(const Metadata& identity, const std::string& scope, std::vector<Token> tokens,
+             BidirectionalRanges ranges);
+
+  /// They must lie within the tokens.
+  void set_ranges(BidirectionalRanges ranges) { ranges_ = std::move(ranges); }
+  [[nodiscard]] const BidirectionalRanges& ranges() const { return ranges_; }
 
   [[nodiscard]] std::string of(const Part& part) const;
   [[nodiscard]] std::vector<std::string> of(std::span<const Part> parts) const;
 
  private:
   std::vector<Token> tokens_;
+  BidirectionalRanges ranges_;
   std::vector<Digest> chain_;  // [block]: a digest of everything before that block.
 };
 
-/// The header of a part's record.
-Header part_header(const TransferContext& context, const Part& part, const std::string& key);
+/// The header of a part's record. `ranges` are those that it lists.
+Header part_header(const TransferContext& context, const Part& part, const std::string& key,
+                   std::span<const Range> ranges);
 
 /// Errors: BadRecord unless `record` is that part.
 void check_part(const TransferContext& context, const RecordReader& record, const Part& part,

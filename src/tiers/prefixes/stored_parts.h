@@ -26,6 +26,14 @@ class StoredParts {
   StoredParts(const TransferContext& context, StoreSet& stores, PrefixKeys keys)
       : context_(context), stores_(stores), keys_(std::move(keys)), down_(stores.size()) {}
 
+  /// The prompt's bidirectional ranges, as far as they are known.
+  [[nodiscard]] const BidirectionalRanges& ranges() const { return keys_.ranges(); }
+  /// This changes the keys of parts, so they must all be probed again.
+  void set_ranges(BidirectionalRanges ranges) {
+    keys_.set_ranges(std::move(ranges));
+    stores_with_.clear();
+  }
+
   /// Learns which stores have the parts that have not been asked for yet.
   void probe(std::vector<Part> parts);
 
@@ -47,7 +55,7 @@ class StoredParts {
 
   const TransferContext& context_;
   StoreSet& stores_;
-  const PrefixKeys keys_;
+  PrefixKeys keys_;
   std::vector<bool> down_;  // [store]: it failed outright, and is not waited for again.
   std::map<Part, std::vector<size_t>> stores_with_;
   std::vector<Buffer> buffers_;

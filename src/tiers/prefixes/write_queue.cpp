@@ -45,8 +45,10 @@ GroupTable pages_of_part(const PrefixIndex& index, const Cursor& cursor, const P
 }
 
 void pack(const TransferContext& context, const Part& part, const std::string& key,
-          const GroupTable& pages, Buffer& buffer) {
-  RecordWriter record(part_header(context, part, key), buffer);
+          const GroupTable& pages, std::span<const Range> ranges, Buffer& buffer) {
+  const auto listed = ranges_before(ranges, part.kind == Kind::kRanges ? part.stop : 0);
+  RecordWriter record(part_header(context, part, key, listed), buffer);
+  write_bidirectional(record, listed);
   if (part.kind == Kind::kStates) write_snapshot(context, record, 0, *pages.entries[0].page);
   if (part.kind == Kind::kBlock) {
     const Range rows = part.rows();
@@ -59,18 +61,40 @@ void pack(const TransferContext& context, const Part& part, const std::string& k
   record.finish();
 }
 
+/// Adds what lets a look-up find the records of `ranges`, or stop exactly where one starts.
+void add_parts_of_ranges(const Model& model, std::span<const Range> ranges, int64_t start,
+                         std::vector<Part>& parts) {
+  if (ranges.empty()) return;
+  int64_t marked = 0;
+  parts.push_back({Kind::kRangesMarker, marked});
+  for (const Range range : ranges) {
+    // With states, a hit can end there only if a step did, and that step has written its tail.
+    if (model.states.empty() && range.start > start && range.start % kBlockTokens != 0) {
+      for (size_t group = 0; group < model.groups.size(); ++group) {
+        parts.push_back({Kind::kBlock, range.start, group});
+      }
+    }
+    parts.push_back({Kind::kRanges, range.stop});
+    if (block_start(range.stop - 1) == marked) continue;
+    marked = block_start(range.stop - 1);
+    parts.push_back({Kind::kRangesMarker, marked});
+  }
+}
+
 }  // namespace
 
 std::vector<Part> WriteQueue::parts_of(const WriteRequest& request) const {
   const Model& model = context_.model();
   const int64_t length = request.cursor.length();
   const int64_t end = request.tail ? length : block_start(length);
+  const int64_t first = block_start(request.start);
   std::vector<Part> parts;
-  for (int64_t start = block_start(request.start); start < end; start += kBlockTokens) {
+  for (int64_t start = first; start < end; start += kBlockTokens) {
     for (size_t group = 0; group < model.groups.size(); ++group) {
       parts.push_back({Kind::kBlock, std::min(start + kBlockTokens, end), group});
     }
   }
+  add_parts_of_ranges(model, ranges_before(ranges_after(request.ranges, first), end), first, parts);
   if (request.states) {
     parts.push_back({Kind::kStates, length});
     parts.push_back({Kind::kMarker, block_start(length - 1)});
@@ -82,8 +106,9 @@ void WriteQueue::add(SequencePages& sequence, int64_t start, bool tail, Mode mod
   if (stopped_ || (!tail && block_start(sequence.cursor.length()) <= start)) return;
   const bool states =
       tail && !sequence.snapshots.empty() && sequence.cursor.length() == sequence.length;
-  WriteRequest request{++tickets_, mode, sequence.cursor.prefix(sequence.length),
-                       start,      tail, states};
+  const auto ranges = ranges_before(sequence.bidirectional, sequence.cursor.length());
+  WriteRequest request{++tickets_, mode,   sequence.cursor.prefix(sequence.length), start,
+                       tail,       states, {ranges.begin(), ranges.end()}};
   const std::vector<Part> parts = parts_of(request);
   if (parts.empty()) return;
   try {
@@ -168,7 +193,8 @@ void WriteQueue::list_parts(Lock& lock, WriteRequest& request) {
   };
   const auto list = [&] {
     const std::vector<Part> parts = parts_of(request);
-    const auto keys = PrefixKeys(context_.identity, scope, std::move(tokens)).of(parts);
+    const auto keys =
+        PrefixKeys(context_.identity, scope, std::move(tokens), request.ranges).of(parts);
     std::vector<bool> wanted(parts.size(), request.mode != Mode::kRepair);
     for (size_t store = 0; store < stores_.size() && request.mode == Mode::kRepair; ++store) {
       if (given_up_[store]) continue;
@@ -220,13 +246,13 @@ void WriteQueue::pack_part(Lock& lock, WriteRequest& request, KeyedPart item) {
   PageManager& manager = context_.manager;
   PinnedPages pinned = manager.new_pins();
   GroupTable& pages = pinned.table;
-  if (item.part.kind != Kind::kMarker) {
+  if (item.part.has_pages()) {
     best_effort([&] { pages = pages_of_part(manager.index(), request.cursor, item.part); });
     if (pages.entries.empty()) return stores_.count_errors(request.mode == Mode::kReplace ? 1 : 0);
   }
   PackedRecord record{request.ticket, request.mode, std::move(item.key)};
-  const bool packed =
-      unlocked(lock, [&] { pack(context_, item.part, record.key, pages, record.buffer); });
+  const bool packed = unlocked(
+      lock, [&] { pack(context_, item.part, record.key, pages, request.ranges, record.buffer); });
   for (const GroupTable::Entry& entry : pages.entries) request.reordered |= entry.page->refs() == 1;
   if (!packed || !best_effort([&] { records_.push_back(std::move(record)); })) {
     return stores_.count_errors(1);

@@ -75,6 +75,7 @@ class WriteQueue {
     int64_t start = 0;
     bool tail = false;
     bool states = false;
+    BidirectionalRanges ranges{};                      // Those within the cursor's prefix.
     int64_t bytes = 0;                                 // Its share of `waiting_bytes_`.
     std::optional<std::list<KeyedPart>> parts_left{};  // What is left to copy, once it is known.
     bool reordered = false;  // Copying has requeued cached pages head first.

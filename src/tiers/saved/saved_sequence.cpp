@@ -40,6 +40,7 @@ Header header_for(const TransferContext& context, const Outline& outline) {
                     {"tokens", DType::kInt64, {std::ssize(outline.tokens)}},
                     {"hidden", DType::kInt64, {std::ssize(outline.visibility.hidden.ranges()), 2}},
                     {"snapshots", DType::kInt64, {std::ssize(outline.snapshots)}}};
+  add_bidirectional_tensor(header, outline.bidirectional);
   for (size_t group = 0; group < outline.held.size(); ++group) {
     const RangeSet& held = outline.held[group];
     header.tensors.push_back({held_name(group), DType::kInt64, {std::ssize(held.ranges()), 2}});
@@ -70,7 +71,8 @@ void check_outline(const Model& model, const Outline& outline) {
                                                ? visibility.sinks == 0
                                                : visibility.sinks + visibility.recent < kEndless),
                 "slide");
-  require_valid(std::ssize(outline.tokens) <= outline.length, "tokens");
+  const int64_t ids = std::ssize(outline.tokens);
+  require_valid(ids <= outline.length && whole_length(outline.bidirectional, ids) == ids, "tokens");
   require_valid(model.states.empty() || visibility.hidden.empty(), "hidden");
   const std::vector<int64_t>& snapshots = outline.snapshots;
   require_valid(std::ranges::adjacent_find(snapshots, std::greater_equal{}) == snapshots.end() &&
@@ -101,6 +103,7 @@ Outline read_outline(const TransferContext& context, const RecordReader& record)
   require_valid(outline.length <= kMaxLength, "length");
   outline.visibility = {record.number("sinks"), record.number("recent"),
                         read_ranges(record, "hidden", outline.length)};
+  outline.bidirectional = read_bidirectional(record, outline.length);
   outline.tokens = record.read_integers("tokens", 0);
   outline.snapshots = record.read_integers("snapshots", 0);
   const PlacedTensor& scope = record.tensor("scope");
@@ -154,6 +157,7 @@ void write_sequence(const TransferContext& context, const SequencePages& sequenc
   write("tokens", outline.tokens);
   write("hidden", outline.visibility.hidden.ranges());
   write("snapshots", outline.snapshots);
+  write_bidirectional(record, outline.bidirectional);
   for (size_t group = 0; group < outline.held.size(); ++group) {
     write(held_name(group), outline.held[group].ranges());
   }

@@ -6,7 +6,7 @@ import torch
 
 import pagedkv
 from binding import append, assert_close, make_cache, make_layer, random_qkv
-from reference import as_float64, attention, rounded
+from reference import as_float64, attention, pattern_mask, rounded
 
 GPU = torch.device("cuda:0")
 
@@ -37,6 +37,47 @@ def test_results_lie_where_q_does(device, format, tolerance):
     expected = attention(host(q[37:]), host(k), host(v), sink_logits=host(sinks))
     assert_close(host(out), expected[0], tolerance)
     assert_close(host(lse), expected[1], tolerance)
+
+
+def test_chunks_ranges_and_slopes_reach_the_device(device):
+    arrays = [*random_qkv(20), np.float32([0.5, 0.25, 0.125, 0])]
+    q, k, v, slopes = on(device, arrays)
+    cache = make_cache(make_layer(chunk=12), device=device)
+    sequence = cache.sequence()
+    with cache.step({sequence: 20}, bidirectional={sequence: [(3, 15)]}) as step:
+        sloped = step.attend(0, q, k, v, alibi_slopes=slopes)
+        causal = step.attend(0, q, causal=True)
+    mask = pattern_mask(20, [(3, 15)], chunk=12)
+    assert_close(host(sloped), attention(*arrays[:3], mask=mask, alibi_slopes=arrays[3])[0])
+    assert_close(host(causal), attention(*arrays[:3], mask=pattern_mask(20, chunk=12))[0])
+
+
+def test_states_without_layers_are_reused_forked_saved_and_stored(device, tmp_path):
+    def new_cache():
+        states, stores = [pagedkv.State([2], torch.float32)], [pagedkv.DirectoryStore(tmp_path)]
+        options = {"memory": "1MiB", "device": device, "model_id": "m"}
+        return pagedkv.Cache([], states=states, stores=stores, **options)
+
+    def add(cache, sequence, ids):
+        """The state is the sum of the ids so far. Returns it as it was before them."""
+        with cache.step({sequence: ids}) as step:
+            before = step.state(0)
+            step.set_state(0, before + sum(ids))
+        return host(before)[0, 0]
+
+    cache = new_cache()
+    sequence = cache.sequence()
+    add(cache, sequence, range(100))
+    sequence.save(tmp_path / "saved")
+    cache.flush()
+    other, loader = new_cache(), new_cache()
+    for owner, restored in [
+        (other, other.sequence(range(120))),
+        (cache, cache.sequence(range(120))),
+        (cache, sequence.fork()),
+        (loader, loader.load(tmp_path / "saved")),
+    ]:
+        assert (len(restored), add(owner, restored, [7])) == (100, 4950)
 
 
 def test_a_strided_out_is_written_in_place(device):

@@ -88,18 +88,49 @@ def test_safetensors_opens_a_record(tmp_path):
     assert checksums == expected
 
 
+def first_link(fields, scope):
+    """The digest that the chain of a store's keys starts with."""
+    identity = [f"{k} {v}\n" for k, v in fields if k.startswith(("layers", "model_id", "states"))]
+    return hashlib.sha256(f"pagedkv 1\n{''.join(identity)}scope {scope}\n".encode()).digest()
+
+
 def test_keys_are_digests_of_the_model_the_scope_and_every_token():
     paths = sorted((VERSION_1 / "store").glob("*.pagedkv"))
     with safe_open(paths[0], "np") as record:
         fields = sorted(record.metadata().items())
-    identity = [f"{k} {v}\n" for k, v in fields if k.startswith(("layers", "model_id", "states"))]
     ids = np.arange(66, dtype="<i8")
-    first = hashlib.sha256(f"pagedkv 1\n{''.join(identity)}scope tenant\n".encode()).digest()
+    first = first_link(fields, "tenant")
     second = hashlib.sha256(first + b"\n" + ids[:64].tobytes()).digest()
     tail = ids[64:].tobytes()
     parts = [b"block 0\n", b"block 1\n", b"marker 0\n"]
     parts += [b"block 0\n" + tail, b"block 1\n" + tail, b"states 0\n" + tail]
     assert {path.stem for path in paths} == {hashlib.sha256(second + x).hexdigest() for x in parts}
+
+
+def test_bidirectional_ranges_are_recorded_and_keyed_as_specified(tmp_path):
+    toy = Toy([layer(**SMALL)])
+    cache = toy.cache(stores=[pagedkv.DirectoryStore(tmp_path)])
+    sequence, ids = cache.sequence(), np.arange(80, dtype="<i8")
+    with cache.step({sequence: ids}, bidirectional={sequence: [(60, 70)]}) as step:
+        step.write(0, *toy.inputs(0, ids))
+    cache.flush()
+    sequence.save(tmp_path / "a")
+    with safe_open(tmp_path / "a", "np") as record:
+        fields, ranges = sorted(record.metadata().items()), record.get_tensor("bidirectional")
+    assert ranges.tolist() == [[60, 70]]
+    first = first_link(fields, "")
+    second = hashlib.sha256(first + b"\n" + ids[:64].tobytes()).digest()
+
+    def label(ahead):
+        digest = hashlib.sha256(ranges.tobytes() + ahead.tobytes()).hexdigest()
+        return f"block 0 1 {digest}\n".encode()
+
+    texts = [first + b"block 0\n" + ids[:60].tobytes(), second + label(ids[64:70])]
+    texts += [second + label(ids[:0]) + ids[64:].tobytes()]
+    texts += [second + b"ranges 0\n" + ids[64:70].tobytes()]
+    texts += [first + b"ranges_marker 0\n", second + b"ranges_marker 0\n"]
+    stored = {path.stem for path in tmp_path.glob("*.pagedkv")}
+    assert stored == {hashlib.sha256(text).hexdigest() for text in texts}
 
 
 def test_the_identity_is_spelled_as_specified(tmp_path):
@@ -113,7 +144,7 @@ def test_the_identity_is_spelled_as_specified(tmp_path):
     given = pagedkv.Rope(frequencies=[1, 0.1], by_rank=True)
     layers = [layer("float8_e4m3", **scaled, shares=shares) for shares in (None, 0, 1)]
     layers += [layer("int4", head_dim=48, value_dim=40, latent=True, rope=given), layer()]
-    layers += [layer("int8", kv_heads=1, head_dim=2, key_center=[[3, -0.1]])]
+    layers += [layer("int8", kv_heads=1, head_dim=2, key_center=[[3, -0.1]], chunk=8)]
     toy = Toy(layers, [*STATES, pagedkv.State((), "uint8")])
     toy.cache(model_id="é 100%\n").sequence().save(tmp_path / "a")
     with safe_open(tmp_path / "a", "np") as record:
@@ -143,9 +174,9 @@ def test_the_identity_is_spelled_as_specified(tmp_path):
         " value_format=float16 key_scale=1 value_scale=1 key_mix=1 latent=0 shares=none"
         " window=none group=1 rope=none",
         "layers.5": "kv_heads=1 head_dim=2 query_heads=4 format=int8 value_dim=2 value_format=int8"
-        " key_scale=1 value_scale=1 key_mix=2 latent=0 shares=none window=none group=1 rope=none"
+        " key_scale=1 value_scale=1 key_mix=2 latent=0 shares=none window=none group=2 rope=none"
         f" key_center={digest(struct.pack('<2f', 3, -0.1))}"
-        f" key_spread={digest(struct.pack('<2f', 1, 1))}",
+        f" key_spread={digest(struct.pack('<2f', 1, 1))} chunk=8",
         "states": "3",
         "states.0": "shape=[2,3] dtype=float32 initial=zeros",
         "states.1": f"shape=[3] dtype=int16 initial={digest(struct.pack('<3h', 1, 1, 1))}",

@@ -12,7 +12,7 @@
 
 #include "backend/cpu/attention/key_blocks.h"
 #include "backend/cpu/formats/convert-inl.h"
-#include "plan/plan.h"
+#include "plan/mask.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pagedkv::cpu::HWY_NAMESPACE {
@@ -26,9 +26,7 @@ inline void subtract_distances(const AttentionPlan& plan, const KeyBlock& block,
     const Span& span = *piece.span;
     const int64_t first_key = piece.skipped() - piece.column;  // What column 0 would hold.
     const auto offset = [&](int64_t column) {
-      const int64_t key = first_key + column;
-      const int64_t position =
-          span.in_tree() ? plan.queries[span.token + key].position : span.position + key;
+      const int64_t position = key_position(span, first_key + column, plan.queries.data());
       return static_cast<float>(position - query.position);
     };
     const Columns seen = seen_columns(piece, query);

@@ -5,8 +5,10 @@
 namespace pagedkv::cuda {
 namespace {
 
-/// Tensor cores round queries and weights to 16 bits, so they serve only 16-bit calls.
+/// Tensor cores round queries and weights to 16 bits, so they serve only 16-bit calls. Their
+/// kernels have no registers to spare for ALiBi.
 bool suits(const Variant& variant, const AttendArguments& with) {
+  if (with.alibi_slopes) return false;
   if (with.q.dtype == DType::kFloat32 || with.out.dtype == DType::kFloat32) return false;
   return variant.operands != Operands::kBFloat16 || with.q.dtype == DType::kBFloat16;
 }
@@ -120,7 +122,8 @@ void attend(const KvView& kv, const RopeLayout& rope, const AttentionPlan& plan,
     launch_on_tensor_cores(call, *prepared.variant, schedule, stream);
   }
   if (!on_tensor_cores || schedule.hides_keys) {
-    launch_plain_attention(call, std::ssize(schedule.jobs), schedule.most_rows, stream);
+    launch_plain_attention(call, with.alibi_slopes ? Rows(*with.alibi_slopes) : Rows(),
+                           std::ssize(schedule.jobs), schedule.most_rows, stream);
   }
   launch_part_merge(call, std::ssize(schedule.merges), schedule.most_parts, stream);
 }

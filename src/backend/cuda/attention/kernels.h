@@ -46,8 +46,9 @@ struct AttentionCall {
 inline constexpr int kPlainBlocks = 4;
 
 /// Computes in float32, and takes any layer. Given `call.redo`, it runs only the flagged blocks.
-void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_rows,
-                            cudaStream_t stream);
+/// `alibi_slopes` are [query head], and their data is null if there are none.
+void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t jobs,
+                            int most_rows, cudaStream_t stream);
 
 struct TensorCall {
   AttentionCall call;  // Its `q` and `out` have 16 bits.

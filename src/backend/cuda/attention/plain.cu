@@ -15,6 +15,7 @@ constexpr int kMergeLoads = 5;
 
 struct PlainCall {
   AttentionCall call;
+  Rows alibi_slopes;
   int spread;  // How many CUDA blocks share the rows of one block of the schedule.
 };
 
@@ -39,9 +40,21 @@ __device__ __forceinline__ float score(const AttentionCall& call, const float* q
   return scaled;
 }
 
+/// What ALiBi takes from a score. Positions are subtracted as integers, so a near key's distance is
+/// exact however long the context is.
+__device__ __forceinline__ float alibi_penalty(const PlainCall& plain, int token, int head,
+                                               SpanKey key) {
+  const AttentionCall& call = plain.call;
+  const Rows& slopes = plain.alibi_slopes;
+  const int64_t offset =
+      key_position(call.spans[key.span], key.index, call.queries) - call.queries[token].position;
+  const float slope = load_float(slopes.dtype, slopes.at(head, 0)) * kLog2E;
+  return slope * fabsf(static_cast<float>(offset));
+}
+
 /// Each lane scores a key, then adds up some channels of the values. Hidden keys are never read.
-__device__ __forceinline__ void attend_row(const AttentionCall& call, const BlockRows& rows,
-                                           int row) {
+__device__ __forceinline__ void attend_row(const PlainCall& plain, const BlockRows& rows, int row) {
+  const AttentionCall& call = plain.call;
   const PlaneLayout& values = call.layer.values;
   const int key_dim = call.layer.keys.dim;
   WeightedValue* list = shared_array<WeightedValue>() + warp_id() * kWarp;
@@ -65,7 +78,10 @@ __device__ __forceinline__ void attend_row(const AttentionCall& call, const Bloc
         sees(call.queries[entry.token], call.spans[place.key.span], place.key.index, call.queries);
     const unsigned lanes = __ballot_sync(kAllLanes, seen);
     if (lanes == 0) continue;
-    const float mine = seen ? score(call, q, offset, stored(call.layer.keys)) : kHiddenScore;
+    float mine = seen ? score(call, q, offset, stored(call.layer.keys)) : kHiddenScore;
+    if (seen && plain.alibi_slopes.data != nullptr) {
+      mine -= alibi_penalty(plain, entry.token, rows.head(row), place.key);
+    }
     const float larger = fmaxf(maximum, max_of_lanes(mine));
     const float decay = ptx::exp2(maximum - larger);
     const float weight = ptx::exp2(mine - larger);
@@ -97,7 +113,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kPlainBlocks)
   const BlockRows rows(call, block);
   const int first = static_cast<int>(blockIdx.x % plain.spread) * kWarps + warp_id();
   for (int row = first; row < rows.count(); row += plain.spread * kWarps) {
-    attend_row(call, rows, row);
+    attend_row(plain, rows, row);
   }
 }
 
@@ -144,15 +160,15 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
 
 }  // namespace
 
-void launch_plain_attention(const AttentionCall& call, int64_t jobs, int most_rows,
-                            cudaStream_t stream) {
+void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t jobs,
+                            int most_rows, cudaStream_t stream) {
   // Few blocks are flagged to be done again, so a small grid wastes the least time.
   const int spread = call.redo != nullptr ? 1 : static_cast<int>(ceil_div(most_rows, kWarps));
   const int floats = kWarps * (call.layer.keys.dim + call.layer.values.dim);
   launch(plain_attention_kernel,
          {jobs * call.shape.blocks_per_job() * spread, kWarps * kWarp,
           kValueListBytes + floats * static_cast<int>(sizeof(float))},
-         stream, {call, spread});
+         stream, {call, alibi_slopes, spread});
 }
 
 void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,

@@ -65,7 +65,9 @@ class CudaBackend final : public Backend {
     gpu_.reset();
   }
 
-  std::unique_ptr<StepRunner> start(StepWork work) override { return make_runner(*gpu_, work); }
+  std::unique_ptr<StepRunner> start(const StepWork& work) override {
+    return make_runner(*gpu_, work);
+  }
 
   void read(size_t layer, std::span<const Span> spans, const MutableTensorView& keys,
             const MutableTensorView& values, Stream stream) override {

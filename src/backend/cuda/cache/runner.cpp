@@ -17,12 +17,10 @@ class Runner final : public StepRunner {
     states_before_ = workspace.add(work.writes.states_before);
     states_after_ = workspace.add(work.writes.states_after);
     const auto copies = workspace.add(work.copies);
-    for (size_t group = 0; group < gpu.model.groups.size(); ++group) {
-      groups_.push_back({workspace.add(work.writes.slots[group]), &work.attention(group)});
-    }
+    for (const std::vector<Slot>& slots : work.writes.slots) slots_.push_back(workspace.add(slots));
     for (size_t layer = 0; layer < gpu.layers.size(); ++layer) {
-      workspace.prepare(gpu.layers[layer], gpu.model.layers[layer].query_heads,
-                        *group_of(layer).plan);
+      const LayerSpec& spec = gpu.model.layers[layer];
+      workspace.prepare(gpu.layers[layer], spec.query_heads, work.attention(spec.group));
     }
     workspace.upload();
     access_.emplace(gpu.timeline, stream_);
@@ -42,7 +40,7 @@ class Runner final : public StepRunner {
     const DeviceScope scope = enter("write");
     const Workspace& workspace = *workspace_;
     append_rows({.layer = gpu_.layers[layer],
-                 .slots = workspace[group_of(layer).slots],
+                 .slots = workspace[slots_[gpu_.model.layers[layer].group]],
                  .positions = workspace[positions_],
                  .tokens = tokens_,
                  .keys = Rows(k),
@@ -50,10 +48,9 @@ class Runner final : public StepRunner {
                 stream_);
   }
 
-  void attend(size_t layer, const AttendArguments& with) override {
+  void attend(size_t layer, const AttentionPlan& plan, const AttendArguments& with) override {
     const DeviceScope scope = enter("attend");
-    cuda::attend(gpu_.views[layer], gpu_.layers[layer].rope, *group_of(layer).plan, with,
-                 *workspace_);
+    cuda::attend(gpu_.views[layer], gpu_.layers[layer].rope, plan, with, *workspace_);
   }
 
   void read_state(size_t state, const MutableTensorView& out) override {
@@ -78,18 +75,9 @@ class Runner final : public StepRunner {
   }
 
  private:
-  struct Group {
-    Workspace::Array<Slot> slots;
-    const AttentionPlan* plan;
-  };
-
   /// Every call checks the stream again, since a graph capture may have begun during the step.
   [[nodiscard]] DeviceScope enter(std::string_view call) const {
     return {gpu_.device, call, stream_};
-  }
-
-  [[nodiscard]] const Group& group_of(size_t layer) const {
-    return groups_[gpu_.model.layers[layer].group];
   }
 
   [[nodiscard]] StateRows state_rows(size_t state, Workspace::Array<int64_t> snapshots) const {
@@ -103,7 +91,7 @@ class Runner final : public StepRunner {
   Workspace::Array<int64_t> positions_;
   Workspace::Array<int64_t> states_before_;
   Workspace::Array<int64_t> states_after_;
-  std::vector<Group> groups_;
+  std::vector<Workspace::Array<Slot>> slots_;  // [group]
   std::optional<Workspace> workspace_;
   std::optional<Timeline::Access> access_;
 };
