@@ -53,10 +53,10 @@ def prepare(session: Session) -> None:
     torch.set_num_threads(session.options.threads)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     session.results.versions["transformers"] = transformers.__version__
-    session.progress(f"loading {session.options.model}")
 
 
 def load(session: Session, weights: str = "float32") -> Any:
+    session.progress(f"loading {session.options.model}")
     return transformers.AutoModelForCausalLM.from_pretrained(session.options.model, dtype=weights)
 
 

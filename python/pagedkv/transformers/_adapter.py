@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from transformers.cache_utils import Cache
 
 import pagedkv
+from pagedkv.transformers._adoption import check_adoptable, give_back, paged_part
 from pagedkv.transformers._arguments import option
-from pagedkv.transformers._cache import PagedCache, check_adoptable
-from pagedkv.transformers._compile import needs_one_graph
+from pagedkv.transformers._compile import has_derivatives, needs_one_graph
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._dispatch import Call, current, misuse_in, routed, serving
 from pagedkv.transformers._errors import ModelChanged, Unservable
+from pagedkv.transformers._features import FeatureCache
 from pagedkv.transformers._generation import (
     check_settings,
     generating,
@@ -34,13 +34,6 @@ _HELD = REFUSAL + "its `cache` is held by pagedkv; leave that out"
 _installed: "weakref.WeakValueDictionary[int, Adapter]" = weakref.WeakValueDictionary()
 
 
-def _has_derivatives() -> bool:
-    """Forward-mode derivatives and torch.func's transforms go on under torch.no_grad()."""
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return True
-    return torch._C._are_functorch_transforms_active()
-
-
 class Adapter:
     """The model's `forward` notes which outputs are read; the decoder's computes only those.
 
@@ -52,9 +45,11 @@ class Adapter:
         self.decoder = decoder
         # Enables the model anew, and so replaces this adapter.
         self.on_change: Callable[[], None] | None = None
+        self.features: FeatureCache | None = None
         self._model, self._refusal = model, refusal
         self._config = decoder.module.config
         self._keeps_hidden = decoder.engine.hidden is not None
+        self._has_encoder = bool(model.config.is_encoder_decoder)
         self._head_reads_all = not takes(model, "forward", "logits_to_keep")
         self._overrides: list[Override] = []
         self._warned: set[str] = set()
@@ -76,6 +71,7 @@ class Adapter:
             Override(model, "forward", self._call_model, self._model_skips, extra),
             Override(decoder, "forward", self._call_decoder, self._decoder_skips, own_limit=True),
             Override(model, "generate", self._call_generate),
+            *(() if self.features is None else self.features.overrides()),
         ]
         _installed[id(model)] = self
 
@@ -86,12 +82,14 @@ class Adapter:
                 self._overrides.pop().remove()
             if self.decoder.scopes is not None:
                 self.decoder.scopes.release()
+            if self.features is not None:
+                self.features.clear()
 
     def _model_skips(self, named: dict[str, Any]) -> bool:
         """True for training, which runs as it would without pagedkv, and for a whole graph."""
-        if isinstance(named.get("cache"), PagedCache):
+        if paged_part(named.get("cache")) is not None:
             return False
-        if _has_derivatives() or (named.get("labels") is not None and not self._keeps_hidden):
+        if has_derivatives() or (named.get("labels") is not None and not self._keeps_hidden):
             return True
         return needs_one_graph() and _leave_graph_to_stock(id(self._model))
 
@@ -102,11 +100,12 @@ class Adapter:
 
     def _call_model(self, invocation: Invocation) -> Any:
         cache = invocation.named.get("cache")
-        if isinstance(cache, PagedCache) and not (cache.columns or cache.recording):
-            cache.become_stock(self._config)  # It holds nothing, so stock could take it too.
+        paged = paged_part(cache)
+        if paged is not None and not (paged.columns or paged.recording):
+            give_back(cache, self._config)  # It holds nothing, so stock could take it too.
             if self._model_skips(invocation.named):
                 return invocation.proceed()
-        is_paged = isinstance(cache, PagedCache)
+        is_paged = paged_part(cache) is not None
         try:
             if (call := self._served_call(invocation.named)) is not None:
                 with routed(self._config), serving(call):
@@ -130,35 +129,43 @@ class Adapter:
 
     def _noting_cache(self, output: Any) -> Any:
         cache = getattr(output, "cache", None)
-        if isinstance(cache, Cache) and not isinstance(cache, PagedCache):
+        if isinstance(cache, Cache) and paged_part(cache) is None:
             self._stock_caches.add(cache)
         return output
 
     def _served_call(self, named: dict[str, Any]) -> Call | None:
         """None for a call that is left to stock without a warning."""
         cache, mask = named.get("cache"), named.get("attention_mask")
-        generation = generation_of(self._model)
-        if isinstance(cache, PagedCache):
-            if _has_derivatives():
+        generation, paged = generation_of(self._model), paged_part(cache)
+        if self._has_encoder:
+            mask = named.get("decoder_attention_mask")
+        if paged is not None:
+            if has_derivatives():
                 raise Unservable("gradients cannot flow through pages; use torch.no_grad()")
         elif self._is_stock(named) or (generation and generation.is_stock):
             return None
         elif "continuous_batching" in type(cache).__module__:
             raise Unservable("continuous batching has a paged cache of its own")
         elif not option(named, self._config, "use_cache", default=True):
+            if generation is not None and generation.uses_cache:
+                return None  # It is a call on the side, as when Whisper detects the language.
             raise Unservable("use_cache is False")
         check_adoptable(cache, self.decoder)
         if mask is not None and getattr(mask, "ndim", None) != 2:
             raise Unservable("`attention_mask` is a prepared mask, not one of [rows, columns]")
-        if not (isinstance(cache, PagedCache) and cache.columns):
+        if paged is None or not paged.columns:
             self.decoder.check_model()
         kept = named.get("logits_to_keep")
         if generation is None and self._head_reads_all:
             kept = 0  # The model ignores it, and so its caller gets every logit.
-        elif generation is not None and kept is None and not self._keeps_hidden:
+        elif (
+            generation is not None
+            and kept is None
+            and not (self._keeps_hidden or self._has_encoder)
+        ):
             self._check_signature()
         kept = kept if isinstance(kept, int | torch.Tensor) else 0
-        return Call(self.decoder, mask, kept, self._head_reads_all)
+        return Call(self.decoder, mask, kept, self._head_reads_all, self._has_encoder)
 
     def _is_stock(self, named: dict[str, Any]) -> bool:
         cache, mask = named.get("cache"), named.get("attention_mask")
@@ -188,11 +195,11 @@ class Adapter:
             try:
                 check_settings(self._model, named)
             except Unservable as obstacle:
-                self._leave_to_stock(str(obstacle), isinstance(named.get("cache"), PagedCache))
+                self._leave_to_stock(str(obstacle), paged_part(named.get("cache")) is not None)
                 generation.is_stock = True
             output = invocation.proceed(**replaced_arguments(generation, named))
-        cache = getattr(output, "cache", named.get("cache"))
-        if isinstance(cache, PagedCache) and not generation.is_assistant:
+        cache = paged_part(getattr(output, "cache", named.get("cache")))
+        if cache is not None and not generation.is_assistant:
             cache.stop_recording()  # Transformers leaves it on, and all later tokens would be kept.
         return output
 

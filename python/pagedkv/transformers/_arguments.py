@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pagedkv.transformers._batch import PER_TOKEN_INPUTS
+from pagedkv.transformers._encoder import EncoderOutput
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._hooks import tensors_in
 from pagedkv.transformers._identity import is_plain
@@ -42,10 +43,18 @@ class DecoderArguments:
     inputs: dict[str, torch.Tensor]  # They have an entry for each token, so passes split them.
     options: dict[str, Any]  # Each pass gets them as they are.
     variant: str  # Those of the options that might change a result.
+    encoded: EncoderOutput | None
 
     @staticmethod
-    def of(named: dict[str, Any], parameters: frozenset[str], config: Any) -> "DecoderArguments":
+    def of(
+        named: dict[str, Any], parameters: frozenset[str], config: Any, has_cross: bool
+    ) -> "DecoderArguments":
         """`parameters` are the names in the decoder's signature."""
+        encoded = None
+        if has_cross and named.get("encoder_hidden_states") is not None:
+            named = dict(named)
+            states = named.pop("encoder_hidden_states")
+            encoded = EncoderOutput(states, named.pop("encoder_attention_mask", None))
         if not option(named, config, "is_causal", default=True):
             raise Unservable("it has is_causal=False")
         if option(named, config, "output_attentions"):
@@ -61,6 +70,7 @@ class DecoderArguments:
             {name: named[name] for name in PER_TOKEN_INPUTS if named.get(name) is not None},
             options | {"use_cache": True, "return_dict": True},
             f"/{settings}" if settings else "",
+            encoded,
         )
 
 

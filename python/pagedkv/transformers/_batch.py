@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from pagedkv import InvalidArgument
 from pagedkv.transformers._cache import PagedCache
 from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._layout import Layout
+from pagedkv.transformers._masks import CausalMask, OtherMask, TwoWay, find_two_way
 
 PER_TOKEN_INPUTS = (
     "input_ids",
@@ -29,7 +31,11 @@ class Batch:
     """Inputs stay on their device. The mask, the positions and the ids come to the host once."""
 
     def __init__(
-        self, inputs: dict[str, torch.Tensor], mask: torch.Tensor | None, cache: PagedCache
+        self,
+        inputs: dict[str, torch.Tensor],
+        mask: torch.Tensor | None,
+        cache: PagedCache,
+        layout: Layout,
     ) -> None:
         if ("input_ids" in inputs) == ("inputs_embeds" in inputs):
             raise InvalidArgument("give exactly one of `input_ids` and `inputs_embeds`")
@@ -48,7 +54,10 @@ class Batch:
                 f"`cache` holds {len(cache.rows)} rows and `{name}` has {self.rows}; "
                 "call cache.batch_repeat_interleave, or leave `cache` out"
             )
+        if cache.columns and not layout.attention_calls:
+            mask = self._extended(mask, cache)
         self.mask = self._checked_mask(mask, cache)
+        self.two_way: TwoWay | None = None
         # For each row, the new columns that are not padding.
         self.real: list[Sequence[int]] = [range(self.width)] * self.rows
         self.is_padded = self.mask is not None and not self.mask[:, cache.columns :].all()
@@ -59,7 +68,12 @@ class Batch:
         positions = inputs.get("position_ids")
         self.has_positions = positions is not None
         if positions is None:
-            positions = torch.arange(self.width, device=inputs[name].device)[None] + cache.columns
+            if layout.numbering is not None:
+                positions = layout.numbering.positions(
+                    inputs[name], self.mask, cache.columns, layout.pad
+                )
+            if positions is None:
+                raise Unservable("the model has its own way to number tokens; give `position_ids`")
         elif positions.ndim == 3:  # One position for each axis of an image or a video.
             positions = positions.movedim(0, -1)
         self._inputs = {
@@ -71,6 +85,10 @@ class Batch:
         self.tokens: list[list[int]] | None = None
         if self._inputs.keys() == {"input_ids", "position_ids"}:
             self.tokens = self._inputs["input_ids"].tolist()
+        # Only a pass of the whole call would number these tokens as stock does.
+        self.has_uncounted = layout.skips_pad_itself and any(
+            layout.pad in row[:-1] for row in self.tokens or ()
+        )
 
     def _expanded(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.shape[:2] == (self.rows, self.width):
@@ -96,6 +114,25 @@ class Batch:
         if not self.is_padded:
             return rows
         return [[row[c] for c in real] for row, real in zip(rows, self.real, strict=True)]
+
+    def _extended(self, mask: torch.Tensor | None, cache: PagedCache) -> torch.Tensor | None:
+        """A model without attention is given a mask of the new columns alone, or none."""
+        if mask is None and cache.mask is not None:
+            mask = cache.mask.new_ones(self.rows, self.width)
+        if mask is None or mask.shape != (self.rows, self.width):
+            return mask
+        new = mask.cpu() != 0
+        past = new.new_ones(self.rows, cache.columns) if cache.mask is None else cache.mask
+        return torch.cat([past, new], dim=1)
+
+    def read_masks(self, made: Any, layers: Iterable[CausalMask]) -> None:
+        """Takes what a multimodal wrapper has made of the mask, and the decoder's own masks."""
+        if any(isinstance(x, OtherMask) for x in (made.values() if type(made) is dict else [made])):
+            real = self.mask
+            if real is None:
+                shape = self.rows, self.first_column + self.width
+                real = torch.ones(shape, dtype=torch.bool, device="cpu")
+            self.two_way = find_two_way(made, layers, real, self.width)
 
     def _checked_mask(self, mask: torch.Tensor | None, cache: PagedCache) -> torch.Tensor | None:
         if mask is None:
@@ -134,11 +171,25 @@ class Batch:
         """Ids that say all that the model is told about each token, for rows of `starts` so far.
 
         That is the vocabulary id for an ordinary token at its ordinary position, else a digest.
-        With `by_column`, the model is also told each token's column, which counts padding.
+        With `by_column`, the model is also told each token's column, which counts padding. A token
+        of a span depends on all the others, and so does its id.
         """
+        ids = self._own_ids(starts, by_column)
+        if self.two_way is not None:
+            for row, spans in zip(ids, self.two_way.spans, strict=True):
+                for start, stop in spans:
+                    whole = _digest_id(
+                        repr((row[start:stop], sorted(self.two_way.causal))).encode()
+                    )
+                    row[start:stop] = (
+                        _digest_id(b"%d/%d" % (whole, i)) for i in range(stop - start)
+                    )
+        return ids
+
+    def _own_ids(self, starts: list[int], by_column: bool) -> list[list[int]]:
         if self.tokens is None or (by_column and self.mask is not None):
             return [self._digests(row, start, by_column) for row, start in enumerate(starts)]
-        ids = list(self._unpadded(self.tokens))
+        ids = list(map(list, self._unpadded(self.tokens)))
         for row, (start, positions) in enumerate(zip(starts, self.positions, strict=True)):
             if positions != list(range(start, start + len(positions))):
                 ids[row] = self._digests(row, start, by_column)

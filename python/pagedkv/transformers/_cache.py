@@ -1,17 +1,16 @@
 """The `Cache` that Transformers passes around. It holds sequences, and no tensors."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
-from transformers.cache_utils import Cache, DynamicCache
+from transformers.cache_utils import Cache
 
 from pagedkv import CannotRewind, InvalidArgument, Sequence, Step
-from pagedkv.transformers._dispatch import PagedLayer, current
-from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._dispatch import PagedLayer, ReadableLayer, current
+from pagedkv.transformers._encoder import EncoderKeys
 from pagedkv.transformers._scopes import Scope
 from pagedkv.transformers._step_attender import StepAttender
 
@@ -22,6 +21,7 @@ class Row:
 
     sequence: Sequence | None = None
     missed: bool = False  # A lookup fell short, so later chunks need not try.
+    source: int = 0  # Which of the encoder's inputs it attends to.
 
     @property
     def length(self) -> int:
@@ -29,8 +29,8 @@ class Row:
 
     def fork(self, drop: int = 0) -> "Row":
         if self.sequence is None:
-            return Row()
-        return Row(self.sequence.fork(self.length - drop), self.missed)
+            return Row(source=self.source)
+        return Row(self.sequence.fork(self.length - drop), self.missed, self.source)
 
 
 @dataclass(frozen=True)
@@ -56,45 +56,6 @@ def _attender() -> StepAttender:
     return current.attender
 
 
-def check_adoptable(cache: Any, owner: Owner) -> None:
-    if isinstance(cache, PagedCache):
-        if cache.owner is not owner:
-            raise InvalidArgument(
-                "`cache` was made by another model or an earlier enable(); leave it out"
-            )
-    elif cache is None:
-        return
-    elif type(cache) is not DynamicCache or cache.offloading:
-        kind = type(cache).__name__ + " with offloading" * getattr(cache, "offloading", False)
-        raise Unservable(f"its cache is a {kind}, from `cache` or `cache_implementation`")
-    elif any(layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length")):
-        raise Unservable(
-            "its cache was filled without pagedkv, as by prefix tuning or a call with gradients"
-        )
-
-
-@contextmanager
-def adopting(cache: Any, owner: Owner, layer_count: int) -> Iterator["PagedCache"]:
-    """Converts an empty DynamicCache in place, since its maker goes on using that object.
-
-    An exception turns it back, so that stock Transformers can still fill it.
-    """
-    check_adoptable(cache, owner)
-    if cache is None or isinstance(cache, PagedCache):
-        yield PagedCache(owner, layer_count) if cache is None else cache
-        return
-    recording = any(getattr(layer, "record_past", False) for layer in cache.layers)
-    before = dict(vars(cache))
-    cache.__class__ = PagedCache
-    PagedCache.__init__(cache, owner, layer_count)
-    cache.recording = recording
-    try:
-        yield cache
-    except BaseException:
-        cache.__class__, cache.__dict__ = DynamicCache, before
-        raise
-
-
 class PagedCache(Cache):
     """Transformers counts columns, padding included; each row's sequence holds real tokens only."""
 
@@ -112,7 +73,32 @@ class PagedCache(Cache):
     def __repr__(self) -> str:
         return f"<pagedkv's cache of {len(self.rows)} rows and {self.columns} columns>"
 
+    @property
+    def layers(self) -> list[Any]:
+        if self.encoder is None or current.attender is not None:
+            return self._layers
+        return [ReadableLayer(partial(self._read, index)) for index in range(len(self._layers))]
+
+    @layers.setter
+    def layers(self, layers: list[Any]) -> None:
+        self._layers = layers
+
+    def _read(self, layer: int, row: int) -> tuple[torch.Tensor, ...]:
+        """Padding comes out as zeros."""
+        self.settle()
+        sequence = self.rows[row].sequence
+        assert sequence is not None and self.encoder is not None
+        dtype = next(iter(self.encoder.layers.values()))[0].dtype
+        real = slice(None) if self.mask is None else self.mask[row]
+        parts = []
+        for stored in map(torch.as_tensor, sequence.read(layer)):
+            whole = stored.new_zeros(self.columns, *stored.shape[1:])
+            whole[real] = stored
+            parts.append(whole.transpose(0, 1).to(dtype))
+        return tuple(parts)
+
     def reset(self) -> None:
+        self.encoder: EncoderKeys | None = None
         self.rows: list[Row] = []
         self.columns = 0
         self.mask: torch.Tensor | None = None  # [rows, columns] on the host, if there is padding.
@@ -120,10 +106,6 @@ class PagedCache(Cache):
         self.draft: Draft | None = None
         self.checkpoints: dict[int, list[Row]] = {}  # By their number of columns.
         self._history: list[tuple[int, int]] = []  # The token and position of the first columns.
-
-    def become_stock(self, config: Any) -> None:
-        cache: Any = self
-        cache.__class__, cache.__dict__ = DynamicCache, vars(DynamicCache(config=config))
 
     def record(
         self, rows: list[Row], tokens: list[list[int]] | None, positions: list[list[int]]
@@ -172,7 +154,7 @@ class PagedCache(Cache):
             shorter = {(row, count): row.fork(count) for row, count in set(cuts)}
         except CannotRewind:
             # An assistant with its own tokenizer is taken back to any token at all.
-            if len(self._history) < self.columns or len(self.rows) > 1:
+            if len(self._history) < self.columns or len(self.rows) > 1 or self.encoder:
                 raise
             return self.owner.recompute(self._history[:-columns], self.scope)
         return [shorter[cut] for cut in cuts]
@@ -232,7 +214,7 @@ class PagedCache(Cache):
 
     @property
     def is_sliding(self) -> list[bool]:
-        return [False] * len(self.layers)
+        return [False] * len(self._layers)
 
     is_linear = is_dummy = is_sliding
 
@@ -270,7 +252,7 @@ class PagedCache(Cache):
         return self.recording if current.attender is None else _attender().per_token > 0
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return 0 if current.attender is None else _attender().per_token
+        return 0 if current.attender is None else _attender().stepwise
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """Columns are counted once for all layers."""

@@ -9,6 +9,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.autograd import forward_ad
 from transformers.utils.import_utils import is_jit_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,6 +25,13 @@ def needs_one_graph() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return bool(_is_full_graph())
     return torch.compiler.is_exporting() or bool(is_jit_tracing())
+
+
+def has_derivatives() -> bool:
+    """Forward-mode derivatives and torch.func's transforms go on under torch.no_grad()."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return True
+    return torch._C._are_functorch_transforms_active()
 
 
 class Variable:

@@ -6,17 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.cache_utils import EncoderDecoderCache
 from transformers.utils.generic import is_flash_attention_requested
 
+from pagedkv.transformers._adoption import adopting
 from pagedkv.transformers._arguments import DecoderArguments, option
 from pagedkv.transformers._batch import Batch
-from pagedkv.transformers._cache import PagedCache, Row, adopting
+from pagedkv.transformers._cache import PagedCache, Row
+from pagedkv.transformers._cross_cache import PagedEncoderDecoderCache
 from pagedkv.transformers._device import device_of
-from pagedkv.transformers._dispatch import Call, CausalMask, routed, serving
+from pagedkv.transformers._dispatch import Call, routed, serving
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._generation import Generation, right_padding
 from pagedkv.transformers._hooks import HookGuard, has_per_row_adapters
+from pagedkv.transformers._masks import CausalMask, OtherMask
 from pagedkv.transformers._members import Members
 from pagedkv.transformers._outputs import Reads
 from pagedkv.transformers._patch import parameters_of
@@ -71,18 +75,21 @@ class PagedDecoder:
         call: Call,
         generation: Generation | None,
     ) -> Any:
-        config = self.module.config
-        arguments = DecoderArguments.of(named, self._parameters, config)
+        config, layout = self.module.config, self.engine.layout
+        arguments = DecoderArguments.of(named, self._parameters, config, bool(layout.cross_layers))
         all_layers = bool(arguments.options["output_hidden_states"])
-        mask = named.get("attention_mask")
-        if isinstance(mask, dict | CausalMask):  # A multimodal wrapper has made the masks.
+        mask = made = named.get("attention_mask")
+        if isinstance(made, dict | CausalMask | OtherMask):  # A multimodal wrapper has made them.
             mask = call.attention_mask
         # Else a compiler or someone's wrapper is in between.
         is_direct = getattr(forward, "func", None) is type(self.module).forward
         forward = functools.partial(forward, **arguments.options)
-        with adopting(named.get("cache"), self, config.num_hidden_layers) as cache:
+        given, encoded = named.get("cache"), arguments.encoded
+        with adopting(given, self, layout.layer_count) as cache:
             cache.settle()
-            batch = Batch(arguments.inputs, mask, cache)
+            batch = Batch(arguments.inputs, mask, cache, layout)
+            if made is not mask:
+                batch.read_masks(made, layout.masks)
             is_count = isinstance(call.logits_to_keep, int)
             count = int(call.logits_to_keep) if is_count else 0
             if count == 1 and batch.has_right_padding:
@@ -98,13 +105,17 @@ class PagedDecoder:
             elif is_direct and not all_layers and self._is_unwatched():
                 forward = functools.partial(_in_inference_mode, forward)
             inner = all_layers or bool(self.engine.hidden and HookGuard(self._members).keys())
-            request = Request(self.engine, cache, batch, reads, forward, inner)
-            scope = self._scope(cache, request, self._variant + arguments.variant, generation)
+            request = Request(self.engine, cache, batch, reads, forward, inner, encoded)
+            scope = None  # After an encoder, the tokens are few and each input has its own.
+            if encoded is None:
+                scope = self._scope(cache, request, self._variant + arguments.variant, generation)
             last, *others = request.run(scope, drafted=min(count or batch.width, batch.width))
         if self.on_tokens is not None:
             self.on_tokens(request.computed, sum(map(len, batch.real)) - request.computed)
-        output = self.engine.layout.output_type(
-            last_hidden_state=last, cache=cache, hidden_states=tuple(others) or None
+        if not isinstance(given, EncoderDecoderCache):
+            given = cache if encoded is None else PagedEncoderDecoderCache(cache)
+        output = layout.output_type(
+            last_hidden_state=last, cache=given, hidden_states=tuple(others) or None
         )
         return output if option(named, config, "return_dict", default=True) else output.to_tuple()
 
@@ -112,14 +123,14 @@ class PagedDecoder:
         layout, mask = self.engine.layout, batch.mask
         if mask is None or self._has_warned_of_gaps or not layout.forgets:
             return
-        is_past_window = any(
-            call.window and call.window < mask.shape[1] for call in layout.attention_calls
-        )
+        sizes = [each.window or each.chunk for each in layout.masks]
+        is_past_window = any(size and size < mask.shape[1] for size in sizes)
         if (layout.states or is_past_window) and batch.has_gaps:
             self._has_warned_of_gaps = True
             warnings.warn(
                 "pagedkv skips the padding between a row's tokens. Stock Transformers counts it "
-                "towards a window and runs it through recurrent layers, so its results differ",
+                "towards a window or a chunk, and runs it through recurrent layers, so its "
+                "results differ",
                 stacklevel=1,
             )
 
@@ -140,9 +151,11 @@ class PagedDecoder:
     @torch.no_grad()
     def recompute(self, history: list[tuple[int, int]], scope: Scope | None) -> list[Row]:
         config = self.module.config
-        cache = PagedCache(self, config.num_hidden_layers)
+        cache = PagedCache(self, self.engine.layout.layer_count)
         ids, positions = torch.tensor(history, device=self._device).T[:, None]
-        batch = Batch({"input_ids": ids, "position_ids": positions}, None, cache)
+        batch = Batch(
+            {"input_ids": ids, "position_ids": positions}, None, cache, self.engine.layout
+        )
         if self.scopes is None or (scope and not self.scopes.holds(scope, self._variant)):
             scope = None
         forward = functools.partial(self._stock, use_cache=True, return_dict=True)

@@ -8,41 +8,21 @@ threads may share the config, so the functions are stock on a thread that is not
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
-from transformers.masking_utils import (
-    ALL_MASK_ATTENTION_FUNCTIONS,
-    AttentionMaskInterface,
-    causal_mask_function,
-    sdpa_mask,
-)
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from pagedkv import InvalidArgument
 from pagedkv.transformers._compile import needs_one_graph
-from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._masks import CausalMask, OtherMask, stand_in
 
 _PREFIX = "pagedkv_over_"
-
-
-@dataclass(frozen=True)
-class CausalMask:
-    """Stands where a dense mask would, and tells each layer its window."""
-
-    window: int | None
-
-    def __getitem__(self, index: object) -> "CausalMask":
-        """Some models trim their mask to the queries at hand."""
-        return self
-
-
-class OtherMask:
-    """Stands for a mask that is not causal. Some decoders make one and never use it."""
 
 
 class PagedLayer:
@@ -51,6 +31,25 @@ class PagedLayer:
     def __getattr__(self, name: str) -> NoReturn:
         message = f"a layer has no `{name}`: its tensors are held in pagedkv's pages"
         raise AttributeError(message, name=name, obj=self)
+
+
+@dataclass(frozen=True)
+class _ByRow:
+    read: Callable[[int], tuple[torch.Tensor, ...]]
+    part: int
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        return self.read(row)[self.part]
+
+
+class ReadableLayer:
+    """One whose `keys[row]` and `values[row]` give copies, as [heads, tokens, dim].
+
+    Whisper's `generate` takes its cache apart in this way, to return it.
+    """
+
+    def __init__(self, read: Callable[[int], tuple[torch.Tensor, ...]]) -> None:
+        self.keys, self.values = _ByRow(read, 0), _ByRow(read, 1)
 
 
 def misuse_in(error: BaseException) -> str | None:
@@ -71,6 +70,7 @@ class Call:
     attention_mask: torch.Tensor | None = None
     logits_to_keep: int | torch.Tensor = 0  # 0 means all.
     head_reads_all: bool = False  # The model's head takes every column, wanted or not.
+    has_encoder: bool = False  # It may share the decoder's config, and needs real masks.
 
 
 class Attender(Protocol):
@@ -129,29 +129,10 @@ def _eager_attention(module: Any) -> Any:
 
 
 def _mask(stock: str, **options: Any) -> Any:
-    if current.call is None or (current.attender is None and needs_one_graph()):
+    call = current.call
+    if call is None or (current.attender is None and (call.has_encoder or needs_one_graph())):
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**options)
-    # Transformers clears this flag whenever it lays something over the causal pattern. Multimodal
-    # wrappers do so, outside the decoder, even when there is no image for it to act on.
-    plain = options.get("allow_is_causal_skip") or options["mask_function"] is causal_mask_function
-    if not plain and current.attender is not None:
-        return OtherMask()
-    if not plain and not _is_causal(options):
-        raise Unservable("its mask is not causal, as where image tokens see each other")
-    return CausalMask(options.get("local_size"))
-
-
-def _is_causal(options: dict[str, Any]) -> bool:
-    """Whether the mask, padding aside, is that of full attention or of the model's window."""
-    unpadded: dict[str, Any] = {"attention_mask": None, "allow_is_bidirectional_skip": False}
-    options = options | unpadded
-    dense = sdpa_mask(**options)
-    assert dense is not None
-    queries = torch.arange(options["q_length"], device=dense.device)[:, None] + options["q_offset"]
-    keys = torch.arange(options["kv_length"], device=dense.device) + options["kv_offset"]
-    causal, window = keys <= queries, getattr(options["config"], "sliding_window", None)
-    patterns = [causal, causal & (keys > queries - window)] if window else [causal]
-    return any((dense == pattern).all() for pattern in patterns)
+    return stand_in(options)
 
 
 def routed_name(name: str | None) -> str:

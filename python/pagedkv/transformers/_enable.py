@@ -2,28 +2,26 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils.generic import is_flash_attention_requested
 
-from pagedkv import Cache, InvalidArgument, Rope
-from pagedkv.transformers import _self_check
+from pagedkv import Cache, InvalidArgument
 from pagedkv.transformers._adapter import REFUSAL, Adapter
 from pagedkv.transformers._decoder import PagedDecoder
-from pagedkv.transformers._device import device_of
-from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._engine import make_engine
+from pagedkv.transformers._features import FeatureCache
 from pagedkv.transformers._formats import checked_layers, needs_measuring
 from pagedkv.transformers._identity import model_id
-from pagedkv.transformers._layout import FORMATS, Layout, probe, vocabulary_size
+from pagedkv.transformers._inspection import checked_decoder, inspected, naming
+from pagedkv.transformers._layout import FORMATS, Layout, vocabulary_size
 from pagedkv.transformers._members import Members
-from pagedkv.transformers._rotary import has_rotary_embedding, ranked_ropes, stable_length
+from pagedkv.transformers._rotary import has_rotary_embedding
 from pagedkv.transformers._scopes import Scopes
 from pagedkv.transformers._storage import make_layers
 from pagedkv.transformers._trial import Loss, Trial, compare, evaluating, run_trial
@@ -34,7 +32,7 @@ _CACHE_OPTIONS = set(inspect.signature(Cache).parameters) - {"layers", "states",
 _DEFAULT_SINKS = 4
 # With `window`, Transformers gives no notice that tokens are drafts, so some can always be undone.
 _ENDLESS_REWIND = 64
-_TRIAL_FAILED = "it did not get through a trial on a few tokens of text, with pagedkv as its cache"
+_FEATURE_SHARE = 4  # What towers have computed takes up to `memory` over this, on top of it.
 
 
 class Handle:
@@ -79,6 +77,11 @@ class Handle:
         """
         if not self._adapter.installed:
             raise InvalidArgument("check: the handle is disabled; call enable() again")
+        if self._model.config.is_encoder_decoder:
+            raise InvalidArgument(
+                "check: the model has an encoder, so a text alone is no input for it; compare its "
+                "outputs with those in the default format"
+            )
         texts = _checked_ids(input_ids, self._adapter.decoder.module)
         layers = self._adapter.decoder.engine.layers
 
@@ -120,7 +123,7 @@ def enable(
     pagedkv cannot serve runs as it would have, with one warning.
 
     Args:
-        model: A decoder-only Transformers model on the CPU or on one GPU, or a wrapper around one.
+        model: A Transformers model on the CPU or on one GPU, or a wrapper around one.
         format: How keys and values are stored. By default the model's dtype, which loses nothing.
             A list has one format for each attention layer.
         memory: The cache's budget. By default a quarter of the machine's, touched only as used;
@@ -161,9 +164,13 @@ def enable(
     if earlier is not None:
         earlier.uninstall()
     try:
-        with _naming(root), evaluating(root):
-            decoder = _checked_decoder(root, window)
-            layout, ropes = _inspect(root, decoder, window)
+        with naming(root), evaluating(root):
+            decoder = checked_decoder(root, window)
+            layout, ropes = inspected(root, decoder, window)
+            if root.config.is_encoder_decoder:
+                _warn_of_unused_stores(root, has_stores)
+                reuse = keep_hidden = has_stores = False
+                options.pop("stores", None)
             if has_stores and options.get("model_id") is None:
                 options["model_id"] = model_id(decoder)
         storage = {name: options.pop(name) for name in _STORAGE_OPTIONS if name in options}
@@ -186,6 +193,9 @@ def enable(
         adapter = Adapter(
             root, paged, None if window is None else REFUSAL + "stock has no `window`"
         )
+        if reuse:
+            budget = engine.cache.stats().free_bytes // _FEATURE_SHARE
+            adapter.features = FeatureCache(root, decoder, budget=budget, frozen=frozen)
         _warn_of_cut_keys(root, layout)
     except BaseException:
         if earlier is not None:
@@ -236,63 +246,18 @@ def _language_model(model: Any) -> Any:
     if root is None or not root.can_generate():
         raise InvalidArgument(
             f"`model` is a {type(model).__name__}, which is not a Transformers model that "
-            "generates; load it with AutoModelForCausalLM"
+            "generates; load it with a class such as AutoModelForCausalLM"
         )
     return root
 
 
-@contextmanager
-def _naming(model: Any) -> Iterator[None]:
-    """Turns whatever goes wrong while trying a model out into a refusal of that model."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        reason = str(error) if isinstance(error, InvalidArgument) else _TRIAL_FAILED
-        reason = misuse_in(error) or reason
-        raise InvalidArgument(
-            f"pagedkv cannot serve {type(model).__name__} (model type "
-            f"{model.config.model_type}): {reason}. The model is unchanged."
-        ) from error
-
-
-def _checked_decoder(model: Any, window: int | None) -> Any:
-    if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
-        raise InvalidArgument("it has cross-attention")
-    decoder: Any = model.get_decoder()
-    if decoder is model:
-        decoder = next((m for m in model.children() if isinstance(m, PreTrainedModel)), None)
-    if not isinstance(decoder, PreTrainedModel):
-        raise InvalidArgument("it has no separate decoder")
-    device_of(list(decoder.parameters()))
-    # Its kernels are found by that setting's name, which a served call changes.
-    if is_flash_attention_requested(decoder.config):
-        raise InvalidArgument(
-            f"it uses {decoder.config._attn_implementation}, but pagedkv computes attention "
-            "itself; call model.set_attn_implementation('eager') first"
+def _warn_of_unused_stores(model: Any, has_stores: bool) -> None:
+    if has_stores:
+        warnings.warn(
+            f"pagedkv leaves `stores` unused: {type(model).__name__} has an encoder, so each of "
+            "its inputs has prefixes of its own, and they are not kept",
+            stacklevel=3,
         )
-    if decoder.dtype not in FORMATS:
-        raise InvalidArgument(f"it computes in {decoder.dtype}, not float32, float16 or bfloat16")
-    limit = stable_length(decoder.config)
-    if window is not None and limit is not None and window > limit:
-        raise InvalidArgument(f"window={window} exceeds {limit}, where its rotary scaling starts")
-    return decoder
-
-
-def _inspect(
-    model: Any, decoder: Any, window: int | None
-) -> tuple[Layout, list[Rope | None] | None]:
-    layout = probe(decoder)
-    ropes = None if window is None else ranked_ropes(decoder, layout)
-    if layout.states and stable_length(decoder.config) is not None:
-        raise InvalidArgument("it has both recurrent layers and a rope_type that depends on length")
-    if _self_check.is_needed(decoder):
-        absorbed = {
-            id(call.module.kv_b_proj.weight) for call in layout.attention_calls if call.latent
-        }
-        _self_check.self_check(model, decoder, absorbed)
-    return layout, ropes
 
 
 def _warn_of_cut_keys(model: Any, layout: Layout) -> None:

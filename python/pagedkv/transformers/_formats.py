@@ -16,6 +16,7 @@ from pagedkv.transformers._calibration import Sample, sample_ids, scattered_posi
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._layout import FORMATS, Layout
 from pagedkv.transformers._members import Members
+from pagedkv.transformers._stand_in import WithSampleEncoder
 from pagedkv.transformers._storage import (
     COMPRESSED,
     bits_per_value,
@@ -116,6 +117,8 @@ def checked_layers(
 ) -> list[Layer]:
     """The layers to use in place of those that were asked for. `slide` has `window` and `sinks`."""
     name, limit = type(model).__name__, _limit(decoder, layers)
+    if model.config.is_encoder_decoder:
+        model = WithSampleEncoder(model, decoder, layout.encoder_width)
     engine = replace(trial_engine(decoder, layout, layers, 0), **slide)  # It refuses bad layers.
     adapter = Adapter(model, PagedDecoder(Members(decoder), engine, None), refusal="{}")
 

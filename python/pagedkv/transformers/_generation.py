@@ -17,6 +17,7 @@ class Generation:
     model: Any
     outlook: Outlook
     is_assistant: bool
+    uses_cache: bool
     is_stock: bool = False  # All its calls are left to stock Transformers.
 
 
@@ -48,7 +49,7 @@ def check_settings(model: Any, named: dict[str, Any]) -> None:
         raise Unservable(
             "`assistant_early_exit` skips layers that pagedkv must fill; use an `assistant_model`"
         )
-    mask = named.get("attention_mask")
+    mask = named.get("decoder_" * model.config.is_encoder_decoder + "attention_mask")
     is_chunked = _setting(model, named, "prefill_chunk_size") is not None
     if is_chunked and mask is not None and mask.ndim == 2 and mask[mask[:, -1] == 0].any():
         raise right_padding()
@@ -94,7 +95,9 @@ def generating(model: Any, named: dict[str, Any]) -> Iterator[Generation]:
         outlook = Outlook(_setting(model, named, "max_new_tokens"), afterwards)
         if _setting(model, named, "prefill_chunk_size") is not None:
             outlook = Outlook(None, None)  # The first chunk says too little about the prompt.
-        generation = Generation(model, outlook, bool(_setting(model, named, "is_assistant")))
+        is_assistant = bool(_setting(model, named, "is_assistant"))
+        uses_cache = _setting(model, named, "use_cache") is not False
+        generation = Generation(model, outlook, is_assistant, uses_cache)
         generation.is_stock = outer is not None and outer.model is model and outer.is_stock
         _current.generation = generation
         try:

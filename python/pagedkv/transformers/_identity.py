@@ -37,8 +37,10 @@ def _setting_names(attributes: tuple[str, ...]) -> list[str]:
     return [name for name in attributes if "hook" not in name and name not in _ORIGIN]
 
 
-def _settings(module: torch.nn.Module) -> str:
+def _settings(module: torch.nn.Module, skips_unset: bool = False) -> str:
     values = vars(module)
+    if skips_unset:
+        values = {name: value for name, value in values.items() if value is not None}
     return repr([(n, values[n]) for n in _setting_names(tuple(values)) if is_plain(values[n])])
 
 
@@ -65,13 +67,22 @@ class Surroundings:
 
 
 class Identity:
-    """The state of a decoder at one moment."""
+    """The state of a decoder at one moment.
 
-    def __init__(self, members: Members, checksum: Checksum, surroundings: Surroundings) -> None:
+    `skips_unset` is for a multimodal model, whose first call replaces some None with a tensor.
+    """
+
+    def __init__(
+        self,
+        members: Members,
+        checksum: Checksum,
+        surroundings: Surroundings,
+        skips_unset: bool = False,
+    ) -> None:
         self.members, self.checksum, self.surroundings = members, checksum, surroundings
         self._tracked = [p for p in members.parameters if not p.is_inference()]
         self._outline = self._take_outline()
-        self._settings = [(type(module), _settings(module)) for module in members.modules]
+        self._settings = [(type(each), _settings(each, skips_unset)) for each in members.modules]
 
     def _take_outline(self) -> object:
         return (
@@ -96,7 +107,9 @@ class Identity:
         return digest.hexdigest()
 
 
-def _digest(part: Any) -> bytes:
+def digest_of(part: Any) -> bytes:
+    if isinstance(part, list | tuple) and not is_plain(part):
+        return hashlib.sha256(b"".join(map(digest_of, part))).digest()
     if not torch.is_tensor(part):
         return hashlib.sha256(repr(part).encode()).digest()
     if not is_readable(part):
@@ -115,7 +128,7 @@ def model_id(decoder: Any) -> str:
     # Some quantised layers show their weights only in the state dict.
     parts = parts_of(list(decoder.state_dict().values()))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digest = hashlib.sha256(b"".join(pool.map(_digest, parts)))
+        digest = hashlib.sha256(b"".join(pool.map(digest_of, parts)))
     members = Members(decoder)
     identity = Identity(members, Checksum(members), Surroundings.now(decoder.device, []))
     digest.update(repr((transformers.__version__, identity.name(is_routed=False))).encode())

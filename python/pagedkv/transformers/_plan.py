@@ -26,6 +26,11 @@ class Segment:
     skippable: int  # How many of the first tokens may come from a cached prefix.
     missed: bool = False  # An earlier lookup for this history fell short, so another would too.
     done: int = 0  # How many are found or computed. Whoever carries out an action updates it.
+    spans: Sequence[tuple[int, int]] = ()  # Tokens that see each other, and so share a pass.
+
+    def spans_within(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Counted from `start`."""
+        return [(a - start, b - start) for a, b in self.spans if start <= a < stop]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +38,23 @@ class Rules:
     reuse: bool = False  # What is computed becomes a cached prefix.
     recurrent: bool = False  # The model has recurrent layers.
     by_column: bool = False  # It asks its cache for the one column where all rows of a pass begin.
+    has_encoder: bool = False  # Each row of a pass attends to an input of its own.
     indivisible: bool = False  # Its results depend on the length of a pass.
     drafted: int = 0  # The last tokens, which the caller may take back.
     earlier_prompt: Sequence[int] = ()  # Later prompts may share as much with this one as it does.
+    resume_cost: int = 1  # Of a token that follows a recurrent state, in tokens of a first pass.
+    singly: bool = False  # Only the first pass of a row may have several tokens.
+
+    @property
+    def needs_rectangles(self) -> bool:
+        """Whether the pieces of a pass must be rows of one length, and not packed into one row."""
+        return self.recurrent or self.by_column or self.has_encoder
+
+    def is_worth_resuming(self, segment: Segment, done: int) -> bool:
+        """Whether going on from there is less work than the whole segment in a first pass."""
+        return bool(segment.start) or (len(segment.ids) - done) * self.resume_cost <= len(
+            segment.ids
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +91,8 @@ def schedule(segments: list[Segment], rules: Rules) -> Iterator[LookUp | Compute
         segment = segments[0]
         if not rules.indivisible:
             yield from _advance({segment: len(segment.ids) - rules.drafted}, rules)
-        yield Compute({segment: len(segment.ids) - segment.done}, is_draft=True)
+        if left := len(segment.ids) - segment.done:
+            yield Compute({segment: left}, is_draft=True)
         return
     if rules.recurrent and rules.reuse:
         # This leaves a state at the furthest point that the same prompt could resume from.
@@ -93,7 +113,8 @@ def _find_prefixes(segments: list[Segment], rules: Rules) -> Iterator[LookUp | C
             for shared in sorted(
                 min(_common_length(segment.ids, x), segment.skippable) for x in others
             ):
-                if shared - segment.done >= _MIN_SHARED_TOKENS:
+                is_long = shared - segment.done >= _MIN_SHARED_TOKENS
+                if is_long and rules.is_worth_resuming(segment, shared):
                     yield from _advance({segment: shared}, rules)
 
 
@@ -106,12 +127,26 @@ def _advance(goals: dict[Segment, int], rules: Rules) -> Iterator[Compute]:
     while left := {
         segment: goal - segment.done for segment, goal in goals.items() if segment.done < goal
     }:
-        yield Compute(left if rules.indivisible else _next_counts(left, rules))
+        counts = left if rules.indivisible else _next_counts(left, rules)
+        yield Compute(_with_whole_spans(counts, rules))
+
+
+def _with_whole_spans(counts: dict[Segment, int], rules: Rules) -> dict[Segment, int]:
+    """Lengthens each piece that would end inside a span."""
+    if not any(segment.spans for segment in counts):
+        return counts
+    longer = {}
+    for segment, count in counts.items():
+        spans = segment.spans_within(segment.done, segment.done + count)
+        longer[segment] = max(count, spans[-1][1]) if spans else count
+    if rules.needs_rectangles and longer != counts:
+        return dict([next(iter(longer.items()))])
+    return longer
 
 
 def _next_counts(left: dict[Segment, int], rules: Rules) -> dict[Segment, int]:
     room = max(_STEP_TOKENS, len(left))
-    if rules.recurrent or rules.by_column:
+    if rules.needs_rectangles:
         return _next_rectangle(left, rules, room)
     if sum(left.values()) <= room:
         return left
@@ -131,12 +166,16 @@ def _next_rectangle(left: dict[Segment, int], rules: Rules, room: int) -> dict[S
     shape = next(iter(shapes.values()))
     count = shape[1]
     alike = [segment for segment in left if shapes[segment] == shape]
-    return dict.fromkeys(alike[: room // count], count)
+    return dict.fromkeys(alike[: max(room // count, 1)], count)
 
 
 def _next_piece(segment: Segment, remaining: int, rules: Rules) -> tuple[int, int]:
     """Its first column, where that matters, and its length. Pieces end at fixed positions."""
-    count = min(remaining, _STEP_TOKENS - (segment.start + segment.done) % _STEP_TOKENS)
+    position = segment.start + segment.done
+    if not position and rules.resume_cost > 1:
+        count = remaining
+    else:
+        count = 1 if rules.singly else min(remaining, _STEP_TOKENS - position % _STEP_TOKENS)
     if not rules.by_column:
         return 0, count
     columns = segment.columns[segment.done : segment.done + count]

@@ -1,6 +1,7 @@
 """Carries out the plan of one decoder call, as lookups and steps of the cache."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,19 @@ import torch
 from pagedkv import InvalidArgument, Sequence
 from pagedkv.transformers._batch import Batch
 from pagedkv.transformers._cache import Draft, PagedCache, Row
+from pagedkv.transformers._cross_cache import PagedEncoderDecoderCache
 from pagedkv.transformers._dispatch import current, serving
+from pagedkv.transformers._encoder import CrossAttender, EncoderKeys, EncoderOutput
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import Unservable
+from pagedkv.transformers._layout import Resuming
 from pagedkv.transformers._outputs import Outputs, Reads
 from pagedkv.transformers._plan import Compute, LookUp, Rules, Segment, merge, schedule
 from pagedkv.transformers._scopes import Scope
 from pagedkv.transformers._step_attender import StepAttender
+
+# What a token costs after a recurrent state, in tokens of a first pass.
+_RESUME_COST = {Resuming.ALWAYS: 1, Resuming.STEPWISE: 2, Resuming.SINGLY: 8}
 
 
 class Request:
@@ -33,10 +40,12 @@ class Request:
         reads: Reads,
         forward: Callable[..., Any],
         inner: bool = False,
+        encoded: EncoderOutput | None = None,
     ) -> None:
         self._engine, self._cache, self._batch, self._forward = engine, cache, batch, forward
         self._outputs = Outputs(batch, reads)
-        self._before = cache.rows if cache.columns else [Row()] * batch.rows
+        self._encoded, self._encoder = encoded, self._encoder_keys(encoded)
+        self._before = cache.rows if cache.columns else self._first_rows()
         self._recording = cache.recording and engine.layout.forgets
         hidden = None if inner or cache.recording else engine.hidden
         self._hidden = hidden if hidden is not None and hidden.are_exact() else None
@@ -45,6 +54,23 @@ class Request:
         self._found: list[tuple[Segment, int, int, torch.Tensor]] = []  # Hidden states from pages.
         self.segments = self._make_segments()
         self.computed = 0
+
+    def _encoder_keys(self, encoded: EncoderOutput | None) -> EncoderKeys | None:
+        cache = self._cache
+        if cache.columns and (cache.encoder is None) != (encoded is None):
+            raise Unservable("only some of the calls with this cache have an encoder's states")
+        if encoded is None:
+            return None
+        encoded.check(self._batch.rows)
+        if cache.encoder is None or not cache.columns:
+            return EncoderKeys(encoded)
+        cache.encoder.check(encoded, [row.source for row in cache.rows])
+        return cache.encoder
+
+    def _first_rows(self) -> list[Row]:
+        sources = [0] * self._batch.rows if self._encoder is None else self._encoder.sources
+        rows = {source: Row(source=source) for source in set(sources)}
+        return [rows[source] for source in sources]
 
     def _make_segments(self) -> list[Segment]:
         batch, before = self._batch, self._before
@@ -60,6 +86,8 @@ class Request:
             missed = row.missed and not is_scored
             start, real = starts[index], batch.real[index]
             segments.append(Segment([index], id(row), start, ids[index], real, skippable, missed))
+            if batch.two_way is not None:
+                segments[-1].spans = batch.two_way.spans[index]
         return merge(segments)
 
     def _check_positions(self, starts: list[int]) -> None:
@@ -91,7 +119,7 @@ class Request:
         draft = None
         for action in schedule(self.segments, rules):
             if isinstance(action, LookUp):
-                self._look_up(action.segment)
+                self._look_up(action.segment, rules)
             else:
                 draft = self._compute(action)
         for segment, start, stop, hidden in self._found:
@@ -105,6 +133,7 @@ class Request:
                 rows[index] = row
         cache.rows, cache.columns = rows, cache.columns + batch.width
         cache.mask, cache.draft, cache.scope = batch.mask, draft, self._scope
+        cache.encoder = self._encoder
         return self._outputs.finish(self._engine.layout.hidden)
 
     def _rules(self, scope: Scope | None, drafted: int) -> Rules:
@@ -113,6 +142,7 @@ class Request:
         # call cannot be split, and its keys are of no use to another.
         limit = engine.stable_length if engine.window is None else None
         indivisible = limit is not None and batch.greatest_position + 1 >= limit
+        indivisible = indivisible or batch.has_uncounted
         if indivisible and layout.by_column and batch.is_padded:
             raise Unservable("it has padding, and this model can neither split nor pack the rows")
         earlier: list[int] = []
@@ -121,13 +151,17 @@ class Request:
             # Scorers try endings in turn, and a state is needed just where those part.
             earlier = list(engine.last_prompt)
             engine.last_prompt[:] = self.segments[0].ids
+        singly = layout.resuming is Resuming.SINGLY
         return Rules(
             reuse=scope is not None and not indivisible,
             recurrent=bool(layout.states),
             by_column=layout.by_column,
+            has_encoder=self._encoder is not None,
             indivisible=indivisible,
-            drafted=drafted if self._recording else 0,
+            drafted=drafted if self._recording and not singly else 0,
             earlier_prompt=earlier,
+            resume_cost=_RESUME_COST[layout.resuming],
+            singly=singly,
         )
 
     def _assign_rows(self) -> None:
@@ -141,14 +175,15 @@ class Request:
             )
             taken.add(segment.history)
 
-    def _look_up(self, segment: Segment) -> None:
+    def _look_up(self, segment: Segment, rules: Rules) -> None:
         engine, row, scope = self._engine, self._rows[segment], self._scope
         history = row.sequence.tokens if row.sequence is not None and segment.start else []
         if scope is not None and len(history) == segment.start:
             limit = segment.start + segment.skippable
-            found = engine.cache.sequence(
-                history + segment.ids, scope=scope.name, limit=limit if scope.is_checked else 0
-            )
+            find = partial(engine.cache.sequence, history + segment.ids, scope=scope.name)
+            found = find(limit=limit if scope.is_checked else 0)
+            if len(found) and not rules.is_worth_resuming(segment, len(found)):
+                found = find(limit=0)
             row.missed = len(found) < limit
         else:
             found, row.missed = engine.cache.sequence(), True
@@ -171,7 +206,7 @@ class Request:
         ]
         total = sum(action.counts.values())
         is_whole = total == batch.rows * batch.width
-        inputs = self._inputs(action, is_whole)
+        inputs: dict[str, Any] = self._inputs(action, is_whole) | {"cache": self._cache}
         appends: dict[Any, Any] = {
             self._rows[segment].sequence: stop - start
             if self._scope is None
@@ -181,17 +216,27 @@ class Request:
         first = pieces[0][0]
         column = engine.origin + batch.first_column + first.columns[first.done]
         per_token = action.is_draft and bool(engine.layout.states)
-        step = engine.cache.step(appends, per_token=per_token)
+        is_resumed = engine.layout.resuming is Resuming.STEPWISE and any(map(len, appends))
+        if (cross := self._cross_attender(action)) is not None:
+            inputs |= cross.inputs() | {"cache": PagedEncoderDecoderCache(self._cache)}
+        spans = None
+        if batch.two_way is not None:
+            within = (segment.spans_within(start, stop) for segment, start, stop in pieces)
+            spans = dict(zip(appends, within, strict=True))
+        step = engine.cache.step(appends, per_token=per_token, bidirectional=spans)
         try:
             attender = StepAttender(
                 engine,
                 step,
                 column=column,
                 per_token=total if per_token else 0,
+                stepwise=action.counts[first] if per_token or is_resumed else 0,
                 is_kept=self._scope is not None,
+                causal=frozenset() if batch.two_way is None else batch.two_way.causal,
+                cross=cross,
             )
             with serving(current.call, attender):
-                output = self._forward(**inputs, cache=self._cache)
+                output = self._forward(**inputs)
             attender.finish(output)
             if engine.hidden is not None:
                 engine.hidden.write(step, output.last_hidden_state)
@@ -210,6 +255,13 @@ class Request:
             segment.done = stop
         sequence: Sequence = next(iter(appends))
         return Draft(step, sequence, total) if action.is_draft else None
+
+    def _cross_attender(self, action: Compute) -> CrossAttender | None:
+        if self._encoder is None or self._encoded is None:
+            return None
+        rows = [segment.rows[0] for segment in action.counts]
+        sources = [self._before[row].source for row in rows]
+        return CrossAttender(self._encoder, self._encoded, rows, sources)
 
     def _inputs(self, action: Compute, is_whole: bool) -> dict[str, torch.Tensor]:
         batch, counts = self._batch, action.counts

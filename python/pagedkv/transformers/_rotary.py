@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from pagedkv import InvalidArgument, Rope
-from pagedkv.transformers._layout import AttentionCall, Layout, probe
+from pagedkv.transformers._layout import AttentionCall, Layout
+from pagedkv.transformers._probe import probe
 
 _PROBE_POSITION = 97  # Far enough for two sets of frequencies to turn keys clearly apart.
 _TOLERANCE = 0.02  # Relative; several times the rounding of bfloat16.

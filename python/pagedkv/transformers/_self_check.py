@@ -11,11 +11,12 @@ import transformers
 
 from pagedkv import InvalidArgument
 from pagedkv.transformers._adapter import Adapter
+from pagedkv.transformers._adoption import paged_part
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._engine import Engine, make_engine
 from pagedkv.transformers._generation import generating
-from pagedkv.transformers._layout import ShiftedCache, far_column, probe, sample_tokens
 from pagedkv.transformers._members import Members
+from pagedkv.transformers._probe import ShiftedCache, far_column, probe, sample_tokens
 from pagedkv.transformers._requirements import TESTED_VERSIONS
 from pagedkv.transformers._scopes import FixedScopes
 from pagedkv.transformers._storage import make_layers
@@ -96,7 +97,7 @@ def _compare(
     with eager(decoder.config), torch.autocast(decoder.device.type, enabled=False):
         try:
             with mode:
-                layout = probe(decoder)
+                layout = probe(decoder, encoder_width=getattr(model, "encoder_width", None))
                 origin = far_column(decoder.config) if layout.by_column else 0
                 stock = ShiftedCache(decoder.config, origin)
                 logits = _call(model, tokens, 0, _STOPS[-1], cache=stock).logits
@@ -113,7 +114,7 @@ def _compare(
     error = _error(torch.cat([cold, warm], dim=1), expected)
     if not error <= share * _TOLERANCE[dtype]:
         return f"its logits, computed in pieces, were {error:.1%} off those of one eager pass"
-    if not _state_error(engine, cache, stock) <= _STATE_TOLERANCE[dtype]:
+    if not _state_error(engine, paged_part(cache), stock) <= _STATE_TOLERANCE[dtype]:
         return "a recurrent layer lost its state between two pieces of a text"
     return None
 

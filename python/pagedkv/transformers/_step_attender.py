@@ -6,10 +6,11 @@ import torch
 
 from pagedkv import Step
 from pagedkv.transformers._compile import Variable
-from pagedkv.transformers._dispatch import CausalMask
+from pagedkv.transformers._encoder import CrossAttender
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import ModelChanged, Unservable
 from pagedkv.transformers._layout import StateKey, has_plain_expansion
+from pagedkv.transformers._masks import CausalMask
 
 
 def _token_major(x: torch.Tensor) -> torch.Tensor:
@@ -31,11 +32,17 @@ class StepAttender:
         *,
         column: int,
         per_token: int,
+        stepwise: int,
         is_kept: bool,
+        causal: frozenset[str],
+        cross: CrossAttender | None,
     ) -> None:
         self.is_kept = is_kept  # Whether its tokens become a prefix for others.
         self.column = Variable(column)  # Where the first row begins, as stock's cache counts.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
+        self.stepwise = stepwise  # The same, if recurrent layers must take them one by one.
+        self.cross = cross
+        self._causal = causal  # The types of the layers that ignore the step's two-way spans.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None
         self._layout, self._ranges, self._observer = engine.layout, engine.ranges, engine.observer
         self._step = step
@@ -52,17 +59,30 @@ class StepAttender:
         mask: Any,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        index, attention_calls = self._attended, self._layout.attention_calls
-        self._attended = index + 1
-        if type(mask) is not CausalMask:
-            raise Unservable("its mask is not causal")
         if options.get("dropout"):
             raise Unservable("the model is in training mode, and has attention dropout")
+        rows, heads, tokens, dim = q.shape
+        q, sinks = _token_major(q), options.get("s_aux")
+        scale = options.get("scaling") or dim**-0.5
+        scores: dict[str, Any] = {
+            "scale": scale,
+            "softcap": options.get("softcap"),
+            "sink_logits": None if sinks is None else sinks.detach(),
+        }
+        if type(mask) is not CausalMask:
+            if self.cross is None or (layer := self._layout.cross_layers.get(id(module))) is None:
+                raise Unservable("its mask is not causal")
+            return self.cross.attend(layer, q, k, v, mask, **scores).view(rows, tokens, heads, -1)
+        index, attention_calls = self._attended, self._layout.attention_calls
+        self._attended = index + 1
         call = attention_calls[index] if index < len(attention_calls) else None
-        if call is None or call.module is not module or call.window != mask.window:
+        if (
+            call is None
+            or call.module is not module
+            or call.mask.window != mask.window
+            or call.mask.chunk != mask.chunk
+        ):
             raise _changed("attention layers")
-        rows, heads, tokens, _ = q.shape
-        q = _token_major(q)
         keys = values = None
         if call.latent:
             q, keys, value_weight = self._absorb(module, q, v.shape[-1])
@@ -70,18 +90,11 @@ class StepAttender:
             keys, values = _token_major(k), _token_major(v)
         if self._ranges is not None and keys is not None:
             self._written.append((index, keys, values))
-        sinks, scale = options.get("s_aux"), options.get("scaling") or k.shape[-1] ** -0.5
         if self._observer is not None:
             self._observer(index, q, keys, values, scale)
-        out: torch.Tensor = self._step.attend(
-            index,
-            q,
-            keys,
-            values,
-            scale=scale,
-            softcap=options.get("softcap"),
-            sink_logits=None if sinks is None else sinks.detach(),
-        )
+        if self._causal and mask.layer_type in self._causal:
+            scores["causal"] = True
+        out: torch.Tensor = self._step.attend(index, q, keys, values, **scores)
         if call.latent:
             out = torch.einsum("thr,hvr->thv", out, value_weight).contiguous()
         return out.view(rows, tokens, heads, -1)
@@ -135,3 +148,5 @@ class StepAttender:
             self._ranges.check(self._written)
         for index, (key, example) in enumerate(self._layout.states.items()):
             self._step.set_state(index, self._states[key].to(example.dtype))
+        if self.cross is not None:
+            self.cross.finish()

@@ -10,10 +10,12 @@ import torch
 
 from pagedkv import InvalidArgument, Layer
 from pagedkv.transformers._adapter import Adapter
+from pagedkv.transformers._adoption import paged_part
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._engine import Engine, Observer, make_engine
-from pagedkv.transformers._layout import FORMATS, Layout, probe
+from pagedkv.transformers._layout import FORMATS, Layout
 from pagedkv.transformers._members import Members
+from pagedkv.transformers._probe import probe
 from pagedkv.transformers._storage import with_formats
 from pagedkv.transformers._widening import Widening, can_widen, eager
 
@@ -114,7 +116,7 @@ class Trial:
             finally:
                 self._adapter.decoder = usual
             cache = output.cache
-            if getattr(cache, "owner", None) is not paged:
+            if getattr(paged_part(cache), "owner", None) is not paged:
                 raise InvalidArgument("the model's call was left to stock Transformers")
             yield output.logits[0, -last:]
 

@@ -3,14 +3,13 @@
 import pytest
 import torch
 from tiny_models import (
-    CHECKED,
     COMMON,
     MIXED,
+    assert_close,
     assert_generates_like,
     assert_same,
     build,
     computed,
-    counting_tokens,
     enabled,
     from_config,
     generate,
@@ -64,77 +63,10 @@ def test_deepseek_stores_only_its_latent():
     assert 64 * token_bytes <= handle.cache.stats().used_bytes < 2 * 64 * token_bytes
 
 
-IMAGE, IMAGE_START = 95, 94
-
-
-def multimodal(kind, text_kind, vision, **settings):
-    text = COMMON | CHECKED[text_kind]
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, **settings)
-    return from_config(config, AutoModelForImageTextToText)
-
-
-def around_an_image():
-    text = prompt(20).clamp(max=90)
-    return torch.cat([text[:, :9], torch.tensor([[IMAGE_START] + [IMAGE] * 4]), text[:, 9:]], dim=1)
-
-
-def test_the_same_placeholders_with_another_image_are_not_reused():
-    vision = {
-        "depth": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_heads": 2,
-        "out_hidden_size": 32,
-        "patch_size": 2,
-        "temporal_patch_size": 1,
-        "num_position_embeddings": 16,
-    }
-    reference = multimodal(
-        "qwen3_5", "qwen3_5_text", vision, image_token_id=IMAGE, vision_start_token_id=IMAGE_START
-    )
-    model, _ = enabled(reference)
-    ids, images = around_an_image(), torch.randn(2, 16, 12)
-    shared = {
-        "image_grid_thw": torch.tensor([[1, 4, 4]]),
-        "mm_token_type_ids": (ids == IMAGE).long(),
-    }
-    prompt_tokens = []
-    for image in (images[0], images[1], images[0]):
-        with counting_tokens(model) as passes:
-            actual = generate(model, ids, pixel_values=image, **shared)
-        assert_same(actual, generate(reference, ids, pixel_values=image, **shared))
-        prompt_tokens.append(sum(passes) - 7)
-    assert prompt_tokens == [25, 25, 1]
-
-
-def test_multimodal_gemma3_is_served_for_text_and_left_to_stock_for_images():
-    vision = {
-        "num_hidden_layers": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_attention_heads": 2,
-        "image_size": 8,
-        "patch_size": 2,
-    }
-    reference = multimodal(
-        "gemma3", "gemma3_text", vision, image_token_index=IMAGE, mm_tokens_per_image=4
-    )
-    model, handle = enabled(reference)
-    batch = left_padded([prompt(20).clamp(max=90), prompt(5).clamp(max=90)])
-    types = torch.zeros_like(batch["input_ids"])
-    for _ in ("cold", "warm"):
-        assert_generates_like(model, reference, **batch, token_type_ids=types)
-    assert handle.cache.stats().hit_tokens == 19 + 4
-    ids, image = around_an_image(), torch.randn(1, 3, 8, 8)
-    inputs = {"pixel_values": image, "token_type_ids": (ids == IMAGE).long()}
-    with warning_once("image tokens"):
-        assert_generates_like(model, reference, ids, **inputs)
-
-
 def test_chameleon_is_served_for_text_though_generate_passes_it_no_images():
     vq = {"base_channels": 32, "channel_multiplier": [1], "embed_dim": 8, "latent_channels": 8}
     config = AutoConfig.for_model(
-        "chameleon", **COMMON, vocabulary_map={"<image>": IMAGE}, vq_config=vq
+        "chameleon", **COMMON, vocabulary_map={"<image>": 95}, vq_config=vq
     )
     reference = from_config(config, AutoModelForImageTextToText)
     model, handle = enabled(reference)
@@ -172,6 +104,62 @@ def test_a_model_that_asks_its_cache_for_the_length_is_told_where_each_piece_beg
         assert_generates_like(model, reference, **inputs, max_new_tokens=3)
     assert_generates_like(model, reference, text[:, :40], **holed)
     assert handle.cache.stats().hit_tokens >= 45 + 49 + (49 + 29 + 40)
+
+
+LLAMA4 = BY_COLUMN["llama4_text"] | {
+    "attention_chunk_size": 12,
+    "layer_types": ["chunked_attention", "full_attention"],
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"input_ids": prompt(22), "max_new_tokens": 16},
+        {"input_ids": prompt(530)},
+        left_padded([prompt(3, 1), prompt(17, 2), prompt(40, 3)]) | {"num_beams": 2},
+    ],
+    ids=["greedy", "long", "padded_beams"],
+)
+def test_llama4_with_chunks_and_temperature_tuning(options):
+    reference = build("llama4_text", **LLAMA4)
+    model, handle = enabled(reference)
+    for _ in ("cold", "warm"):
+        assert_generates_like(model, reference, **options)
+    assert handle.cache.stats().hit_tokens > 0
+
+
+def test_llama4_takes_back_drafts_across_the_end_of_a_chunk():
+    reference = build("llama4_text", **LLAMA4)
+    text = prompt(11).repeat(1, 2)
+    actual = generate(enabled(reference)[0], text, prompt_lookup_num_tokens=4, max_new_tokens=30)
+    assert_same(actual, generate(reference, text, max_new_tokens=30))
+
+
+@torch.no_grad()
+def test_a_chunked_layer_releases_its_earlier_chunks():
+    used = []
+    for settings in (LLAMA4, BY_COLUMN["llama4_text"]):
+        model, handle = enabled(build("llama4_text", **settings))
+        held = model(prompt(400)).cache
+        used.append(handle.cache.stats().used_bytes / held.get_seq_length())
+    assert used[0] < 0.6 * used[1]
+
+
+@pytest.mark.parametrize("kind", ["opt", "roberta", "granite"])
+@torch.no_grad()
+def test_a_call_without_positions_is_numbered_as_the_model_would(kind):
+    reference = build(kind, is_decoder=True, **UNLISTED.get(kind, {}))
+    model, _ = enabled(reference)
+    batch = left_padded([prompt(20), prompt(7, seed=1)])
+    real = batch["attention_mask"].bool()
+    assert_close(model(**batch).logits[real], reference(**batch).logits[real])
+    more = {
+        "input_ids": prompt(3).repeat(2, 1),
+        "attention_mask": torch.cat([real, real[:, -3:]], 1),
+    }
+    actual, expected = (x(**more, cache=x(**batch).cache).logits for x in (model, reference))
+    assert_close(actual, expected)
 
 
 def test_an_effect_that_starts_past_the_configured_length_is_served_too():

@@ -61,6 +61,17 @@ def test_by_column_only_rows_that_begin_together_share_a_pass():
     assert passes(segments, by_column=True) == [{0: 5, 2: 5}, {1: 5}]
 
 
+def test_no_pass_ends_among_tokens_that_see_each_other():
+    segments = [segment(0, range(700)), segment(1, range(1, 701))]
+    segments[0].spans = [(5, 9), (500, 530)]
+    assert passes(segments) == [{0: 530}, {0: 170, 1: 342}, {1: 358}]
+
+
+def test_a_model_that_drops_its_state_gets_one_long_pass_and_then_single_tokens():
+    segments = [segment(0, range(700)), segment(1, range(3), start=9)]
+    assert passes(segments, recurrent=True, resume_cost=8, singly=True) == [{0: 700}] + [{1: 1}] * 3
+
+
 def test_drafted_tokens_get_a_pass_of_their_own_unless_the_call_is_indivisible():
     assert passes([segment(0, range(600))], drafted=4) == [{0: 512}, {0: 84}, {0: 4}]
     assert passes([segment(0, range(600))], drafted=4, indivisible=True) == [{0: 600}]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tiny_models import (
+    CHECKED,
     assert_generates_like,
     build,
     enabled,
@@ -62,6 +63,7 @@ def t5():
     return from_config(config, AutoModelForSeq2SeqLM)
 
 
+SPARSE = CHECKED["deepseek_v3"] | {"index_n_heads": 2, "index_head_dim": 16}
 MODELS = [
     ("bloom.*attention with code of its own", lambda: build("bloom")),
     ("mpt.*attention with code of its own", lambda: build("mpt")),
@@ -69,11 +71,8 @@ MODELS = [
         "gpt_neo.*attention with code of its own",
         lambda: build("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
     ),
-    (
-        "chunked_attention",
-        lambda: build("llama4_text", num_local_experts=2, intermediate_size_mlp=8),
-    ),
-    ("cross-attention", t5),
+    ("deepseek_v32.*learned sparse index", lambda: build("deepseek_v32", **SPARSE)),
+    ("t5.*adds a learned bias", t5),
     ("float64", lambda: build("llama").double()),
     ("not on the CPU", lambda: build("llama").to("meta")),
     ("not causal", lambda: build("gemma3_text", use_bidirectional_attention=True)),

@@ -1,12 +1,12 @@
 """The self-check refuses a model whose structure differs, and none for its rounding."""
 
 import copy
+import itertools
 import tomllib
 from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from tiny_models import CHECKED, assert_generates_like, build, enabled, generate, prompt
 from torch.overrides import TorchFunctionMode
 from transformers.models.granite import modeling_granite
@@ -18,6 +18,8 @@ from pagedkv.transformers import enable
 from pagedkv.transformers._cache import PagedCache
 from pagedkv.transformers._requirements import TESTED_VERSIONS
 
+# Some imports replace the module `transformers`, so this names the one that the check reads.
+VERSION = "pagedkv.transformers._self_check.transformers.__version__"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LARGE = {"hidden_size": 1088, "intermediate_size": 1024, "num_key_value_heads": 4}
 
@@ -41,26 +43,36 @@ def test_attention_that_does_a_little_more_than_it_says_is_caught(dtype, monkeyp
         enable(model)
 
 
-def test_a_recurrent_layer_that_restarts_in_each_chunk_is_caught(monkeypatch):
-    plain = modeling_qwen3_next.torch_chunk_gated_delta_rule
+def qwen3_next_that_restarts(monkeypatch, layers, **settings):
+    """These of its two recurrent layers forget their state in a pass of several tokens."""
+    plain, calls = modeling_qwen3_next.torch_chunk_gated_delta_rule, itertools.count()
 
     def forgetful(*arguments, **options):
-        return plain(*arguments, **options | {"initial_state": None})
+        forgets = next(calls) % 2 in layers
+        return plain(*arguments, **options | ({"initial_state": None} if forgets else {}))
 
-    model = build("qwen3_next", **CHECKED["qwen3_5_text"], mlp_only_layers=[0, 1])
-    enable(model).disable()
     monkeypatch.setattr(modeling_qwen3_next, "torch_chunk_gated_delta_rule", forgetful)
+    kinds = {"layer_types": ["linear_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
+    settings = CHECKED["qwen3_5_text"] | kinds | settings
+    return build("qwen3_next", **settings, mlp_only_layers=[0, 1, 2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("spread", [0.002, 0.25])
+def test_one_layer_that_drops_its_state_is_caught_however_little_that_shows(
+    spread, dtype, monkeypatch
+):
+    model = qwen3_next_that_restarts(monkeypatch, [1], initializer_range=spread).to(dtype)
     with pytest.raises(InvalidArgument, match=r"qwen3_next.*self-check"):
         enable(model)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("spread", [0.002, 0.09])
-def test_jamba_whose_scan_drops_its_state_is_refused_however_little_that_shows(spread, dtype):
-    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
-    model = build("jamba", **layers, num_experts=2, initializer_range=spread).to(dtype)
-    with pytest.raises(InvalidArgument, match=r"jamba.*self-check"):
-        enable(model)
+def test_a_model_whose_layers_all_drop_their_state_is_served_without_such_passes(monkeypatch):
+    reference = qwen3_next_that_restarts(monkeypatch, [0, 1])
+    model, handle = enabled(reference)
+    for length in (50, 54):
+        assert_generates_like(model, reference, prompt(54)[:, :length], max_new_tokens=2)
+    assert handle.cache.stats().hit_tokens >= 49
 
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
@@ -102,9 +114,9 @@ def test_a_wrong_answer_about_a_late_column_is_caught(monkeypatch):
 
 def test_a_listed_type_is_checked_on_a_version_that_was_not_tested(monkeypatch):
     favour_recent_keys(monkeypatch, modeling_llama, 0.1)
-    monkeypatch.setattr(transformers, "__version__", TESTED_VERSIONS[-1])
+    monkeypatch.setattr(VERSION, TESTED_VERSIONS[-1])
     enable(build("llama"))
-    monkeypatch.setattr(transformers, "__version__", "5.99.0")
+    monkeypatch.setattr(VERSION, "5.99.0")
     with pytest.raises(InvalidArgument, match="self-check"):
         enable(build("llama"))
 
@@ -118,7 +130,7 @@ def test_the_tested_versions_are_the_ends_of_what_the_package_asks_for():
 
 @pytest.mark.parametrize("kind", CHECKED)
 def test_every_listed_type_passes_it(kind, monkeypatch):
-    monkeypatch.setattr(transformers, "__version__", "5.99.0")
+    monkeypatch.setattr(VERSION, "5.99.0")
     reference = build(kind)
     enable(copy.deepcopy(reference).bfloat16())
     assert_generates_like(enabled(reference)[0], reference, prompt(9), max_new_tokens=2)
@@ -128,7 +140,7 @@ class CountingWeights(TorchFunctionMode):
     largest = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch.nn.functional.linear and args[0].shape[1] > 2:  # Not the probe's tokens.
+        if func is torch.nn.functional.linear and args[0].shape[1] > 3:  # Not the probe's tokens.
             self.largest = max(self.largest, args[1].numel())
         return func(*args, **kwargs or {})
 
