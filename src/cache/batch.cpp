@@ -69,7 +69,7 @@ BidirectionalRanges resolve_ranges(Member member, const PendingAppend& pending,
   for (size_t i = 1; i < ranges.size(); ++i) {
     require(ranges[i - 1].stop <= ranges[i].start, member, " has the bidirectional ranges [",
             ranges[i - 1].start, ", ", ranges[i - 1].stop, ") and [", ranges[i].start, ", ",
-            ranges[i].stop, "), which overlap; join them or part them");
+            ranges[i].stop, "), which overlap; merge or shorten them");
   }
   // A token that is alone in its range is causal.
   std::erase_if(ranges, [](Range range) { return range.stop - range.start == 1; });

@@ -165,7 +165,7 @@ void InvariantChecker::check_ranges(const SequencePages& sequence) {
   }
   expect(
       std::ranges::equal(indexed, ranges_before(sequence.bidirectional, sequence.cursor.length())),
-      "Ranges", "a sequence has others than the path to its cursor");
+      "Ranges", "those of a sequence differ from those on its cursor's path");
 }
 
 void InvariantChecker::check_range(const PrefixNode& node) {

@@ -16,6 +16,12 @@ PrefixNode* node_at(PrefixNode* node, int64_t length) {
   return node;
 }
 
+int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
+  // Most nodes match in full, and `equal` compares many tokens at a time.
+  if (a.size() <= b.size() && std::equal(a.begin(), a.end(), b.begin())) return std::ssize(a);
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
+
 /// The child that starts with `token` and starts that bidirectional range, or none if it is empty.
 PrefixNode* find_child(const PrefixNode& node, Token token, std::span<const Token> range = {}) {
   for (auto [child, end] = node.children.equal_range(token); child != end; ++child) {
@@ -30,8 +36,7 @@ PrefixNode* follow(const PrefixNode& node, std::span<const Token> rest) {
   PrefixNode* best = nullptr;
   for (auto [child, end] = node.children.equal_range(rest[0]); child != end; ++child) {
     const std::span<const Token> range = child->second->range_tokens();
-    if (range.size() > rest.size() || !std::ranges::equal(range, rest.first(range.size())))
-      continue;
+    if (common_length(range, rest) < std::ssize(range)) continue;
     if (best == nullptr || range.size() > best->range_tokens().size()) best = child->second.get();
   }
   return best;
@@ -42,12 +47,6 @@ auto entry_of(const PrefixNode& node) {
   auto entry = node.parent->children.lower_bound(node.tokens[0]);
   while (entry->second.get() != &node) ++entry;
   return entry;
-}
-
-int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
-  // Most nodes match in full, and `equal` compares many tokens at a time.
-  if (a.size() <= b.size() && std::equal(a.begin(), a.end(), b.begin())) return std::ssize(a);
-  return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
 /// Counts a use of `last` and of all that leads to it.

@@ -38,9 +38,10 @@ TEST(Chunks, NeedOnlyTheLastOneForAHit) {
   Harness harness(chunked(8));
   const Twin first = harness.prefill(iota(21));
   harness.cache().drop_cached();
-  int64_t hit = 0;
-  harness.check(harness.prefill(join(iota(19), {-1, -2}), &hit));
-  EXPECT_EQ(hit, 19);
+  EXPECT_EQ(used_pages(harness), 2);
+  const Twin hit = harness.sequence(join(iota(19), {-1, -2}));
+  EXPECT_EQ(hit.length(), 19);
+  expect_intact(harness, hit);
   EXPECT_EQ(harness.sequence(iota(15)).length(), 0);
 }
 

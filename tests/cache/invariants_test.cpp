@@ -63,7 +63,8 @@ TEST_F(TheChecker, NoticesAPageThatAnOpenStepHasNotClaimed) {
 TEST_F(TheChecker, NoticesARangeThatTheIndexDoesNotHave) {
   BidirectionalRanges& ranges = detail::Access::impl(twin.real)->pages->bidirectional;
   ranges = {{1, 4}};
-  EXPECT_EQ(invariants.broken(), "Ranges: a sequence has others than the path to its cursor");
+  EXPECT_EQ(invariants.broken(),
+            "Ranges: those of a sequence differ from those on its cursor's path");
   ranges.clear();
 }
 

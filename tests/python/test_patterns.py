@@ -46,7 +46,7 @@ def test_nothing_ends_inside_a_range():
     sequence = cache.sequence()
     with cache.step({sequence: range(30)}, bidirectional={sequence: RANGES}) as step:
         step.attend(0, *random_qkv(30))
-        with pytest.raises(pagedkv.CannotRewind, match="accepts 21 tokens.*starts at 20"):
+        with pytest.raises(pagedkv.CannotRewind, match=r"accepts 21 tokens.*starts at 20"):
             step.commit({sequence: range(21)})
     assert [sequence.rewind_point(at) for at in (2, 8, 9, 11, 29, 30)] == [2, 2, 9, 9, 20, 30]
     with pytest.raises(pagedkv.CannotRewind, match=r"at is 5, inside the .* \[2, 9\).* is 2$"):
@@ -81,7 +81,7 @@ def test_ranges_are_refused_where_they_cannot_work():
         cache.step({sequence: 2}, parents={sequence: [-1, -1]}, bidirectional={sequence: [(0, 2)]})
     with pytest.raises(pagedkv.InvalidArgument, match="bidirectional names a sequence that is not"):
         cache.step({sequence: 2}, bidirectional={cache.sequence(): [(0, 2)]})
-    with pytest.raises(pagedkv.InvalidArgument, match='bidirectional ranges.*"external"'):
+    with pytest.raises(pagedkv.InvalidArgument, match=r'bidirectional ranges.*"external"'):
         external.step({books: 2}, bidirectional={books: [(0, 2)]})
 
 

@@ -189,7 +189,7 @@ TEST_F(Tiers, GetDecodedTokensAtAFlushOrAClose) {
   };
   decode_to(70);
   harness.cache().flush();
-  EXPECT_EQ(store->puts, 2 * 4 + 2);  // Two blocks of three groups, the states and their marker.
+  EXPECT_EQ(store->puts, 2 * 4 + 2);  // Two blocks of four groups, the states and their marker.
   EXPECT_EQ(look(mixed(true), iota(200)), 70);
   decode_to(131);
   twin.real.close();
