@@ -83,7 +83,7 @@ class Adapter:
             if self.decoder.scopes is not None:
                 self.decoder.scopes.release()
             if self.features is not None:
-                self.features.clear()
+                self.features.results.clear()
 
     def _model_skips(self, named: dict[str, Any]) -> bool:
         """True for training, which runs as it would without pagedkv, and for a whole graph."""
@@ -131,6 +131,8 @@ class Adapter:
         cache = getattr(output, "cache", None)
         if isinstance(cache, Cache) and paged_part(cache) is None:
             self._stock_caches.add(cache)
+        if (generation := generation_of(self._model)) is not None and cache is not None:
+            generation.last_cache = cache
         return output
 
     def _served_call(self, named: dict[str, Any]) -> Call | None:
@@ -198,6 +200,9 @@ class Adapter:
                 self._leave_to_stock(str(obstacle), paged_part(named.get("cache")) is not None)
                 generation.is_stock = True
             output = invocation.proceed(**replaced_arguments(generation, named))
+        if generation.is_assistant and getattr(output, "cache", None) is not None:
+            # Whisper returns a copy, with which the next round of drafts could not be served.
+            output.cache = generation.last_cache
         cache = paged_part(getattr(output, "cache", named.get("cache")))
         if cache is not None and not generation.is_assistant:
             cache.stop_recording()  # Transformers leaves it on, and all later tokens would be kept.

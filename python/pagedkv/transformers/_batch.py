@@ -86,7 +86,7 @@ class Batch:
         if self._inputs.keys() == {"input_ids", "position_ids"}:
             self.tokens = self._inputs["input_ids"].tolist()
         # Only a pass of the whole call would number these tokens as stock does.
-        self.has_uncounted = layout.skips_pad_itself and any(
+        self.has_skipped_pad = layout.skips_pad_itself and any(
             layout.pad in row[:-1] for row in self.tokens or ()
         )
 
@@ -153,6 +153,11 @@ class Batch:
                 "computed; extend the earlier mask, or leave `cache` out"
             )
         return None if mask is None or (cache.mask is None and mask.all()) else mask
+
+    def has_span_in_last(self, count: int) -> bool:
+        """Whether any of the last `count` tokens of a row is seen by an earlier one."""
+        rows = () if self.two_way is None else zip(self.two_way.spans, self.real, strict=True)
+        return any(spans and spans[-1][1] > len(real) - count for spans, real in rows)
 
     @property
     def has_right_padding(self) -> bool:

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache
 from pagedkv import CannotRewind, InvalidArgument, Sequence, Step
 from pagedkv.transformers._dispatch import PagedLayer, ReadableLayer, current
 from pagedkv.transformers._encoder import EncoderKeys
+from pagedkv.transformers._generation import is_generating
 from pagedkv.transformers._scopes import Scope
 from pagedkv.transformers._step_attender import StepAttender
 
@@ -75,7 +76,7 @@ class PagedCache(Cache):
 
     @property
     def layers(self) -> list[Any]:
-        if self.encoder is None or current.attender is not None:
+        if self.encoder is None or current.attender is not None or not is_generating():
             return self._layers
         return [ReadableLayer(partial(self._read, index)) for index in range(len(self._layers))]
 

@@ -2,30 +2,31 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers.cache_utils import EncoderDecoderCache
 
 from pagedkv.transformers._cache import PagedCache
-from pagedkv.transformers._dispatch import ReadableLayer, current
+from pagedkv.transformers._dispatch import PagedLayer, ReadableLayer, current
+from pagedkv.transformers._encoder import CrossAttender
 
 
-class _CrossCache:
+class _CrossCache(PagedLayer):
     """Stands for the cache of the cross-attention. `PagedCache` knows each row's input."""
 
     def __init__(self, owner: PagedCache) -> None:
         self._owner = owner
 
     @property
-    def layers(self) -> "_CrossCache":
-        return self
-
-    def __getitem__(self, layer: int) -> Any:
+    def layers(self) -> Any:
         if (cross := getattr(current.attender, "cross", None)) is not None:
-            keys, values = cross.keys.layers[layer]
-            return _HeldLayer(keys, values, len(cross.sources))
-        return ReadableLayer(partial(self._read, layer))
+            return _HeldLayers(cross)
+        layers = self._owner.layers
+        if not isinstance(layers[0], ReadableLayer):
+            return layers
+        return [ReadableLayer(partial(self._read, index)) for index in range(len(layers))]
 
     def _read(self, layer: int, row: int) -> tuple[torch.Tensor, ...]:
         encoder, source = self._owner.encoder, self._owner.rows[row].source
@@ -44,13 +45,20 @@ class _CrossCache:
     reset = reorder_cache = batch_repeat_interleave = batch_select_indices = _ignore
 
 
-class _HeldLayer:
-    """A layer only hands these on to attention, which has its own. So just their shape is right."""
+class _HeldLayers:
+    """A layer reads its cached keys and values only to hand them to attention, which ignores them.
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, rows: int) -> None:
-        self.keys, self.values = keys, values
+    So they need no more than the right shape.
+    """
+
+    def __init__(self, cross: CrossAttender) -> None:
+        self._cross = cross
+
+    def __getitem__(self, layer: int) -> SimpleNamespace:
+        (keys, values), rows = self._cross.keys.layers[layer], len(self._cross.sources)
         if rows != len(keys):
-            self.keys, self.values = (x[:1].expand(rows, -1, -1, -1) for x in (keys, values))
+            keys, values = (held[:1].expand(rows, -1, -1, -1) for held in (keys, values))
+        return SimpleNamespace(keys=keys, values=values)
 
 
 class PagedEncoderDecoderCache(EncoderDecoderCache):

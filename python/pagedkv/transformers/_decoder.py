@@ -94,6 +94,8 @@ class PagedDecoder:
             count = int(call.logits_to_keep) if is_count else 0
             if count == 1 and batch.has_right_padding:
                 raise right_padding()
+            if generation is not None and count > 1 and batch.has_span_in_last(count - 1):
+                raise Unservable("its drafts and its prompt see each other, so none can be undone")
             self._check_gaps(batch)
             if all_layers or self.module._forward_hooks:  # A hook may read any column.
                 reads = Reads.of(0, batch, full_width=True)

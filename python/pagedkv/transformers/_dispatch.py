@@ -29,8 +29,13 @@ class PagedLayer:
     """Stands for a layer of Transformers' cache."""
 
     def __getattr__(self, name: str) -> NoReturn:
-        message = f"a layer has no `{name}`: its tensors are held in pagedkv's pages"
+        message = f"this cache has no `{name}`: its tensors are held in pagedkv's pages"
         raise AttributeError(message, name=name, obj=self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            self.__getattr__(name)
+        super().__setattr__(name, value)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ class _ByRow:
 class ReadableLayer:
     """One whose `keys[row]` and `values[row]` give copies, as [heads, tokens, dim].
 
-    Whisper's `generate` takes its cache apart in this way, to return it.
+    Whisper's `generate` takes its cache apart in this way, to return it. No one else gets such a
+    layer, since a write to a copy would be lost.
     """
 
     def __init__(self, read: Callable[[int], tuple[torch.Tensor, ...]]) -> None:

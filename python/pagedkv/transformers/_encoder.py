@@ -52,15 +52,15 @@ class EncoderKeys:
         self.sources = [count - 1 for count in accumulate(is_new)]
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.visible: dict[int, list[Span]] = {}  # It has an entry for each input that is held.
-        self._mask = None if given.mask is None else given.mask[torch.tensor(is_new)]
+        self._mask = None if given.mask is None else given.mask[torch.tensor(is_new)] != 0
         self._planned: tuple[list[int], int, ops.AttentionPlan] | None = None
 
     def check(self, given: EncoderOutput, sources: list[int]) -> None:
-        """Stock ignores the states of later calls too, but it applies their masks."""
+        """Stock too ignores the states of later calls, but it applies what fits of their masks."""
         if self._mask is None or given.mask is None:
             is_same = all(mask is None or mask.all() for mask in (self._mask, given.mask))
         else:
-            is_same = self._mask[sources].equal(given.mask)
+            is_same = self._mask[sources].equal(given.mask[:, : self._mask.shape[1]] != 0)
         if not is_same:
             raise InvalidArgument(
                 "the encoder's `attention_mask` must stay as it was when `cache` was filled; "

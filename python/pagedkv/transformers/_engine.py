@@ -15,9 +15,20 @@ from pagedkv.transformers._rotary import stable_length
 Observer = Callable[[int, Any, Any, Any, float], None]
 
 
+class ModelCache(Cache):
+    """Its user expects `drop_cached` to forget all that is kept for the model's reuse."""
+
+    on_drop: Callable[[], None] | None = None
+
+    def drop_cached(self) -> None:
+        super().drop_cached()
+        if self.on_drop is not None:
+            self.on_drop()
+
+
 @dataclass(frozen=True)
 class Engine:
-    cache: Cache
+    cache: ModelCache
     layout: Layout
     layers: list[Layer]  # Those that attend.
     stable_length: int | None
@@ -41,7 +52,7 @@ def make_engine(
 ) -> Engine:
     ranges = RangeGuard(layers)
     hidden = HiddenStates(layout) if keep_hidden else None
-    cache = Cache(
+    cache = ModelCache(
         layers if hidden is None else [*layers, hidden.layer()],
         states=layout.state_specs(),
         memory=default_memory(decoder.device) if memory is None else memory,

@@ -24,11 +24,41 @@ from pagedkv.transformers._patch import Invocation, Override
 _METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
-class FeatureCache:
-    """Holds at most `budget` bytes, and drops what was used longest ago."""
+class Results:
+    """Holds at most `budget` bytes, and drops what was used longest ago. Callers get copies."""
 
+    def __init__(self, budget: int) -> None:
+        self._budget, self._lock = budget, threading.Lock()
+        self._held: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()  # With their bytes.
+
+    def get(self, key: bytes) -> Any:
+        with self._lock:
+            if key not in self._held:
+                return None
+            self._held.move_to_end(key)
+            features, _ = self._held[key]
+        return copy.deepcopy(features)
+
+    def put(self, key: bytes, features: Any) -> None:
+        storages = [tensor.untyped_storage() for tensor in tensors_in(features)]
+        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        if not 0 < size <= self._budget:
+            return
+        kept = copy.deepcopy(features)
+        with self._lock:
+            self._held[key] = kept, size
+            while sum(size for _, size in self._held.values()) > self._budget:
+                self._held.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._held.clear()
+
+
+class FeatureCache:
     def __init__(self, model: Any, decoder: Any, *, budget: int, frozen: bool) -> None:
-        self._config, self._budget, self._frozen = decoder.config, budget, frozen
+        self.results = Results(budget)
+        self._config, self._frozen = decoder.config, frozen
         holders = [
             module
             for module in model.modules()
@@ -36,30 +66,20 @@ class FeatureCache:
         ]
         # An outer module only passes the call on to the innermost one.
         self._owners = {name: x for x in holders for name in _METHODS if hasattr(type(x), name)}
-        self._lock = threading.Lock()
-        self._held: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()  # With their bytes.
         self._checksum: Checksum | None = None
 
     def overrides(self) -> list[Override]:
         return [
-            Override(owner, name, functools.partial(self._serve, owner, name), _is_traced)
+            Override(owner, name, functools.partial(self._serve, owner, name), _must_run)
             for name, owner in self._owners.items()
         ]
-
-    def clear(self) -> None:
-        with self._lock:
-            self._held.clear()
 
     def _serve(self, owner: Any, name: str, invocation: Invocation) -> Any:
         if (key := self._key(owner, name, invocation.named)) is None:
             return invocation.proceed()
-        with self._lock:
-            if (entry := self._held.get(key)) is not None:
-                self._held.move_to_end(key)
-        if entry is not None:
-            return copy.deepcopy(entry[0])  # Its caller may change it.
-        features = invocation.proceed()
-        self._keep(key, features)
+        if (features := self.results.get(key)) is None:
+            features = invocation.proceed()
+            self.results.put(key, features)
         return features
 
     def _key(self, owner: Any, name: str, named: dict[str, Any]) -> bytes | None:
@@ -71,26 +91,17 @@ class FeatureCache:
         checksum = self._checksum
         if checksum is None or not (self._frozen and checksum.seems_current(members)):
             self._checksum = checksum = Checksum(members, checksum)
-        identity = Identity(members, checksum, Surroundings.now(owner.device, []), skips_unset=True)
+        identity = Identity(
+            members, checksum, Surroundings.now(owner.device, []), ignores_none=True
+        )
         with routed(self._config):  # As in a direct call, whoever calls.
             digest = hashlib.sha256(repr((name, identity.name())).encode())
         for argument, value in arguments:
             digest.update(argument.encode() + digest_of(value))
         return digest.digest()
 
-    def _keep(self, key: bytes, features: Any) -> None:
-        storages = [tensor.untyped_storage() for tensor in tensors_in(features)]
-        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-        if not 0 < size <= self._budget:
-            return
-        kept = copy.deepcopy(features)
-        with self._lock:
-            self._held[key] = kept, size
-            while sum(size for _, size in self._held.values()) > self._budget:
-                self._held.popitem(last=False)
 
-
-def _is_traced(named: dict[str, Any]) -> bool:
+def _must_run(named: dict[str, Any]) -> bool:
     return has_derivatives() or needs_one_graph()
 
 

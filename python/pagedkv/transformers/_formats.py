@@ -16,7 +16,7 @@ from pagedkv.transformers._calibration import Sample, sample_ids, scattered_posi
 from pagedkv.transformers._decoder import PagedDecoder
 from pagedkv.transformers._layout import FORMATS, Layout
 from pagedkv.transformers._members import Members
-from pagedkv.transformers._stand_in import WithSampleEncoder
+from pagedkv.transformers._sample_encoder import WithSampleEncoder
 from pagedkv.transformers._storage import (
     COMPRESSED,
     bits_per_value,

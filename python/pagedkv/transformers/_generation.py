@@ -19,6 +19,7 @@ class Generation:
     is_assistant: bool
     uses_cache: bool
     is_stock: bool = False  # All its calls are left to stock Transformers.
+    last_cache: Any = None  # What the latest call of the model returned.
 
 
 class _Current(threading.local):
@@ -26,6 +27,10 @@ class _Current(threading.local):
 
 
 _current = _Current()
+
+
+def is_generating() -> bool:
+    return _current.generation is not None
 
 
 def generation_of(model: Any) -> Generation | None:

@@ -37,9 +37,9 @@ def _setting_names(attributes: tuple[str, ...]) -> list[str]:
     return [name for name in attributes if "hook" not in name and name not in _ORIGIN]
 
 
-def _settings(module: torch.nn.Module, skips_unset: bool = False) -> str:
+def _settings(module: torch.nn.Module, ignores_none: bool = False) -> str:
     values = vars(module)
-    if skips_unset:
+    if ignores_none:
         values = {name: value for name, value in values.items() if value is not None}
     return repr([(n, values[n]) for n in _setting_names(tuple(values)) if is_plain(values[n])])
 
@@ -69,7 +69,7 @@ class Surroundings:
 class Identity:
     """The state of a decoder at one moment.
 
-    `skips_unset` is for a multimodal model, whose first call replaces some None with a tensor.
+    `ignores_none` is for a multimodal model, whose first call replaces some None with a tensor.
     """
 
     def __init__(
@@ -77,12 +77,12 @@ class Identity:
         members: Members,
         checksum: Checksum,
         surroundings: Surroundings,
-        skips_unset: bool = False,
+        ignores_none: bool = False,
     ) -> None:
         self.members, self.checksum, self.surroundings = members, checksum, surroundings
         self._tracked = [p for p in members.parameters if not p.is_inference()]
         self._outline = self._take_outline()
-        self._settings = [(type(each), _settings(each, skips_unset)) for each in members.modules]
+        self._settings = [(type(each), _settings(each, ignores_none)) for each in members.modules]
 
     def _take_outline(self) -> object:
         return (

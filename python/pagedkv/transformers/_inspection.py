@@ -15,7 +15,7 @@ from pagedkv.transformers._dispatch import misuse_in
 from pagedkv.transformers._layout import FORMATS, Layout
 from pagedkv.transformers._probe import probe, probe_with_encoder, with_numbering
 from pagedkv.transformers._rotary import ranked_ropes, stable_length
-from pagedkv.transformers._stand_in import WithSampleEncoder
+from pagedkv.transformers._sample_encoder import WithSampleEncoder
 
 _TRIAL_FAILED = "it did not get through a trial on a few tokens of text, with pagedkv as its cache"
 

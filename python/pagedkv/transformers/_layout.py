@@ -21,8 +21,8 @@ class Resuming(Enum):
     """When a model's recurrent layers go on from their state. Mamba's scan starts from zeros."""
 
     ALWAYS = auto()
-    STEPWISE = auto()  # If they are asked for the state after each token.
-    SINGLY = auto()  # Only in a pass of one token.
+    IF_ASKED = auto()  # If they are asked for the state after each token.
+    ONLY_DECODING = auto()  # Only in a pass of one token.
 
 
 @dataclass(frozen=True)

@@ -212,12 +212,12 @@ def _resuming(decoder: Any, cache: ShiftedCache) -> Resuming:
     states = [state for (kind, _, _), state in _states(cache).items() if kind == "recurrent"]
     if not states:
         return Resuming.ALWAYS
-    for resuming, cache.stepwise in (Resuming.ALWAYS, 0), (Resuming.STEPWISE, 2):
+    for resuming, cache.stepwise in (Resuming.ALWAYS, 0), (Resuming.IF_ASKED, 2):
         for state in states:
             state.fill_(torch.nan)
         if _watch(decoder, 0, cache, None)[1].last_hidden_state.isnan().any():
             return resuming
-    return Resuming.SINGLY
+    return Resuming.ONLY_DECODING
 
 
 def _cross_layers(watcher: _Watcher, cache: Any) -> dict[int, int]:

@@ -21,7 +21,7 @@ from pagedkv.transformers._scopes import Scope
 from pagedkv.transformers._step_attender import StepAttender
 
 # What a token costs after a recurrent state, in tokens of a first pass.
-_RESUME_COST = {Resuming.ALWAYS: 1, Resuming.STEPWISE: 2, Resuming.SINGLY: 8}
+_RESUME_COST = {Resuming.ALWAYS: 1, Resuming.IF_ASKED: 2, Resuming.ONLY_DECODING: 8}
 
 
 class Request:
@@ -104,7 +104,8 @@ class Request:
                 )
             if self._engine.window and positions != list(range(start, start + len(positions))):
                 raise InvalidArgument(
-                    "with `window`, pagedkv numbers the tokens itself; leave `position_ids` out"
+                    "with `window`, pagedkv numbers the tokens itself, from 0; leave "
+                    "`position_ids` out, or else `window` if the model makes them"
                 )
 
     def run(self, scope: Scope | None, drafted: int = 0) -> list[torch.Tensor | None]:
@@ -142,7 +143,7 @@ class Request:
         # call cannot be split, and its keys are of no use to another.
         limit = engine.stable_length if engine.window is None else None
         indivisible = limit is not None and batch.greatest_position + 1 >= limit
-        indivisible = indivisible or batch.has_uncounted
+        indivisible = indivisible or batch.has_skipped_pad
         if indivisible and layout.by_column and batch.is_padded:
             raise Unservable("it has padding, and this model can neither split nor pack the rows")
         earlier: list[int] = []
@@ -151,7 +152,7 @@ class Request:
             # Scorers try endings in turn, and a state is needed just where those part.
             earlier = list(engine.last_prompt)
             engine.last_prompt[:] = self.segments[0].ids
-        singly = layout.resuming is Resuming.SINGLY
+        singly = layout.resuming is Resuming.ONLY_DECODING
         return Rules(
             reuse=scope is not None and not indivisible,
             recurrent=bool(layout.states),
@@ -216,7 +217,7 @@ class Request:
         first = pieces[0][0]
         column = engine.origin + batch.first_column + first.columns[first.done]
         per_token = action.is_draft and bool(engine.layout.states)
-        is_resumed = engine.layout.resuming is Resuming.STEPWISE and any(map(len, appends))
+        is_resumed = engine.layout.resuming is Resuming.IF_ASKED and any(map(len, appends))
         if (cross := self._cross_attender(action)) is not None:
             inputs |= cross.inputs() | {"cache": PagedEncoderDecoderCache(self._cache)}
         spans = None

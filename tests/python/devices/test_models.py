@@ -5,6 +5,9 @@ import gc
 
 import pytest
 import torch
+from test_encoder_decoder import translator
+from test_images import QUESTION, gemma3
+from test_other_models import LLAMA4
 from tiny_models import assert_close, build, enabled, generate, left_padded, prompt, stock
 
 from pagedkv import InvalidArgument
@@ -49,6 +52,28 @@ def test_the_cache_follows_the_model_and_reuses_prefixes(kind, options):
     for _ in "cold", "warm":
         assert_generates_like(model, stock(kind), **options)
     assert handle.cache.stats().hit_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: build("llama4_text", **LLAMA4), PADDED_BEAMS),
+        (lambda: build("mamba", state_size=4), PADDED_BEAMS),
+        (gemma3, QUESTION),
+    ],
+    ids=["chunks", "states", "image"],
+)
+def test_chunks_states_alone_and_an_image(make, options):
+    reference = make()
+    model, handle = enabled(on_gpu(reference))
+    for _ in "cold", "warm":
+        assert_generates_like(model, reference, **options)
+    assert handle.cache.stats().hit_tokens > 0
+
+
+def test_an_encoder_decoder_model_is_refused():
+    with pytest.raises(InvalidArgument, match=r"cross-attention.*only on the CPU"):
+        enable(on_gpu(translator("bart")))
 
 
 def test_endless_generation_and_embeddings():

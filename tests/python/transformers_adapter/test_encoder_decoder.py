@@ -179,6 +179,30 @@ def test_a_changed_encoder_mask_is_refused_and_the_cache_goes_on():
     assert_close(actual, reference(**source, decoder_input_ids=text).logits[:, 2:])
 
 
+def test_guidance_which_lengthens_the_encoders_mask():
+    model, _ = enabled(translator("bart"))
+    assert_generates_like(model, translator("bart"), prompt(30), guidance_scale=2.0)
+
+
+@pytest.mark.parametrize("part", ["self_attention_cache", "cross_attention_cache"])
+def test_a_returned_cache_says_where_its_tensors_are(part):
+    model, _ = enabled(translator("bart"))
+    layer = getattr(generate(model, prompt(9)).cache, part).layers[0]
+    with pytest.raises(AttributeError, match="held in pagedkv's pages"):
+        layer.keys.zero_()
+    with pytest.raises(AttributeError, match="held in pagedkv's pages"):
+        layer.keys = None
+
+
+def test_whisper_is_served_in_every_round_as_an_assistant():
+    (model, _), (assistant, _) = enabled(whisper()), enabled(whisper())
+    assistant.generation_config.num_assistant_tokens = 2
+    sound = torch.randn(1, 8, 20, generator=torch.Generator().manual_seed(0))
+    actual = model.generate(sound, assistant_model=assistant, max_new_tokens=12)
+    assert actual.tolist() == whisper().generate(sound, max_new_tokens=12).tolist()
+    assert actual.shape[1] > 6
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_whisper_returns_the_cache_that_stock_does(beams):
     model, _ = enabled(whisper())

@@ -111,10 +111,24 @@ def test_the_same_image_without_token_types_is_causal_and_has_its_own_prefix():
         assert_same(generate(model, **inputs), expected)
 
 
-def test_two_prompts_that_see_both_ways_share_nothing_though_they_open_alike():
+def paligemma():
     text = {"model_type": "gemma", "head_dim": 8}
     settings = {"image_token_index": IMAGE, "projection_dim": 32, "hidden_size": 32}
-    reference = multimodal("paligemma", text, SIGLIP | {"vision_use_head": False}, **settings)
+    return multimodal("paligemma", text, SIGLIP | {"vision_use_head": False}, **settings)
+
+
+def test_drafts_that_the_prompt_sees_are_left_to_stock():
+    reference = paligemma()
+    inputs = shown([joined(None, words(4), words(4))], 0)
+    inputs["token_type_ids"].zero_()
+    with warning_once("drafts and its prompt"):
+        assert_generates_like(
+            enabled(reference)[0], reference, **inputs, prompt_lookup_num_tokens=3
+        )
+
+
+def test_two_prompts_that_see_both_ways_share_nothing_though_they_open_alike():
+    reference = paligemma()
     model, _ = enabled(reference)
     for seed in (0, 1, 0):
         inputs = shown([joined(None, words(6, seed)), joined(None, words(3))], 0, 0)
@@ -200,6 +214,8 @@ def test_a_tower_runs_once_for_each_image():
     nudged["pixel_values"][0, 2, 9, 9] += 1
     again = shown([joined(words(2), None, words(2))], 0)
     assert tower_runs(model, QUESTION, again, nudged, QUESTION, nudged) == 2
+    handle.cache.drop_cached()
+    assert tower_runs(model, QUESTION, QUESTION) == 1
     handle.disable()
     assert "get_image_features" not in vars(model.model)
     assert tower_runs(enabled(gemma3(), reuse=False)[0], QUESTION, QUESTION) == 2

@@ -76,6 +76,18 @@ def test_a_returned_cache_takes_several_tokens_as_one_whole_pass_would(kind):
     assert_close(actual, stock(kind)(text).logits[:, 20:])
 
 
+@torch.no_grad()
+def test_jamba_in_bfloat16_keeps_its_state_past_the_usual_end_of_a_pass():
+    reference = build("jamba", **JAMBA, num_experts=1, initializer_range=0.09).bfloat16()
+    model, _ = enabled(reference)
+    text = prompt(515)
+    expected = reference(text, use_cache=True, logits_to_keep=3)
+    actual = model(text[:, 512:], cache=model(text[:, :512]).cache).logits
+    assert (actual - expected.logits).norm() < 0.02 * expected.logits.norm()
+    forgetful = reference(text[:, 512:], cache=reference(text[:, :512]).cache).logits
+    assert (forgetful - expected.logits).norm() > 0.04 * expected.logits.norm()
+
+
 def test_a_hit_is_passed_over_where_going_on_token_by_token_would_be_slower():
     model, _ = enabled(stock("zamba"))
     text = prompt(60)
