@@ -52,7 +52,7 @@ def _race(
     if tokens[OURS] != tokens[STOCK]:
         session.fail(f"{case}: the tokens differ from those of {STOCK}")
         return None
-    work += f", {len(tokens[OURS][-1][0])} tokens"
+    work += f", a text of {len(tokens[OURS][-1][0])} tokens"
     session.timing(case, work, STOCK, "SDPA, float32", seconds[STOCK], storage="float32")
     session.timing(case, work, OURS, "float32", seconds[OURS], storage="float32")
     return seconds
@@ -79,7 +79,7 @@ def _whisper(session: Session, cases: list[str]) -> None:
             session.progress(case)
             beams, targets = _BEAMS[case]
             calls = {x: functools.partial(_transcribe, models[x], states, beams) for x in models}
-            if seconds := _race(session, case, _WHISPER, dict(calls), rounds=31):
+            if seconds := _race(session, case, _WHISPER, dict(calls), rounds=61):
                 speed = ratio(seconds[STOCK], seconds[OURS])
                 session.figure(case, "float32", f"speed over {STOCK}", speed, **targets)
 

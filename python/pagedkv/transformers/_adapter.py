@@ -167,7 +167,9 @@ class Adapter:
         ):
             self._check_signature()
         kept = kept if isinstance(kept, int | torch.Tensor) else 0
-        return Call(self.decoder, mask, kept, self._head_reads_all, self._has_encoder)
+        # After an encoder's decoder comes only the head, which is spared the columns of a prompt.
+        is_full_width = self._head_reads_all and not self._has_encoder
+        return Call(self.decoder, mask, kept, is_full_width, self._has_encoder)
 
     def _is_stock(self, named: dict[str, Any]) -> bool:
         cache, mask = named.get("cache"), named.get("attention_mask")

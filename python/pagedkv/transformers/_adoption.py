@@ -68,6 +68,7 @@ def adopting(cache: Any, owner: Owner, layer_count: int) -> Iterator[PagedCache]
         raise
     if is_pair:
         cache.__class__ = PagedEncoderDecoderCache
+        PagedEncoderDecoderCache.__init__(cache, own)
 
 
 def give_back(cache: Any, config: Any) -> None:

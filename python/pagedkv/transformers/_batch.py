@@ -105,10 +105,12 @@ class Batch:
     def _read_positions(self) -> tuple[list[list[int]], int]:
         """Those of each row without its padding, and the greatest of all."""
         positions = self._inputs["position_ids"].cpu()
-        greatest = int(positions.max())
-        if positions.ndim == 3:  # -1 marks a token whose axes disagree.
-            positions = positions[..., 0].where((positions == positions[..., :1]).all(dim=2), -1)
-        return self._unpadded(positions.tolist()), greatest
+        if positions.ndim == 2:
+            rows = positions.tolist()
+            return self._unpadded(rows), max(map(max, rows))
+        # -1 marks a token whose axes disagree.
+        single = positions[..., 0].where((positions == positions[..., :1]).all(dim=2), -1)
+        return self._unpadded(single.tolist()), int(positions.max())
 
     def _unpadded(self, rows: list[list[int]]) -> list[list[int]]:
         if not self.is_padded:

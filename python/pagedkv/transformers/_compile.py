@@ -48,6 +48,13 @@ class Variable:
         return self._axis.shape[0] - self._SHIFT
 
 
+@functools.lru_cache(maxsize=4096)
+def variable(value: int) -> Variable:
+    """Making one is slow, and texts pass through the same counts again and again."""
+    with torch.inference_mode(False):  # It may be used in either mode.
+        return Variable(value)
+
+
 def begins_no_graph(function: _Function) -> _Function:
     """A compiler may still trace the function as part of its caller, or compile what it calls.
 

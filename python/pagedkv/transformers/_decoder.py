@@ -31,7 +31,7 @@ from pagedkv.transformers._training import without_noise
 
 def _in_inference_mode(forward: Callable[..., Any], **inputs: Any) -> Any:
     """It makes each of torch's calls cheaper. Autograd refuses its tensors, so none may get out."""
-    with torch.inference_mode():
+    with torch._C._InferenceMode(True):
         output = forward(**inputs)
     output.last_hidden_state = output.last_hidden_state.clone()
     return output
@@ -104,7 +104,7 @@ class PagedDecoder:
             if not cache.columns:
                 cache.is_assistants = generation is not None and generation.is_assistant
                 forward = without_noise(forward, self._members)
-            elif is_direct and not all_layers and self._is_unwatched():
+            elif is_direct and not all_layers and self._is_unwatched(generation):
                 forward = functools.partial(_in_inference_mode, forward)
             inner = all_layers or bool(self.engine.hidden and HookGuard(self._members).keys())
             request = Request(self.engine, cache, batch, reads, forward, inner, encoded)
@@ -136,8 +136,14 @@ class PagedDecoder:
                 stacklevel=1,
             )
 
-    def _is_unwatched(self) -> bool:
-        return self._members.are_current() and self._members.run_only_stock_code()
+    def _is_unwatched(self, generation: Generation | None) -> bool:
+        """A logits processor may well add a hook, but within `generate` no module is replaced."""
+        is_stock_code = generation is not None and generation.runs_only_stock_code
+        if not is_stock_code:
+            is_stock_code = self._members.run_only_stock_code()
+            if generation is not None:
+                generation.runs_only_stock_code = is_stock_code
+        return is_stock_code and not self._members.have_hooks()
 
     def _scope(
         self, cache: PagedCache, request: Request, variant: str, generation: Generation | None

@@ -23,6 +23,7 @@ from pagedkv.transformers._compile import needs_one_graph
 from pagedkv.transformers._masks import CausalMask, OtherMask, stand_in
 
 _PREFIX = "pagedkv_over_"
+_SETTING = "_attn_implementation_internal"
 
 
 class PagedLayer:
@@ -157,12 +158,13 @@ _calls: Counter[int] = Counter()  # By the id of the config.
 @contextmanager
 def routed(config: Any) -> Iterator[None]:
     """Routes the attention of the models that use `config` through this module."""
+    settings = vars(config)  # Its attributes are slow, and this comes before every token.
     with _routing:
-        stock = stock_name(config._attn_implementation)
-        if (name := routed_name(stock)) not in AttentionInterface._global_mapping:
+        stock = stock_name(settings.get(_SETTING))
+        if (name := _PREFIX + stock) not in AttentionInterface._global_mapping:
             AttentionInterface.register(name, partial(_attention, stock))
             AttentionMaskInterface.register(name, partial(_mask, stock))
-        config._attn_implementation = {"": name}
+        settings[_SETTING] = name
         _calls[id(config)] += 1
     try:
         yield
@@ -171,4 +173,4 @@ def routed(config: Any) -> Iterator[None]:
             _calls[id(config)] -= 1
             if not _calls[id(config)]:
                 del _calls[id(config)]
-                config._attn_implementation = {"": stock_name(config._attn_implementation)}
+                settings[_SETTING] = stock_name(settings[_SETTING])

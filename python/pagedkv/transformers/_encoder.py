@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class EncoderOutput:
             ("hidden_states", self.states, 3),
             ("attention_mask", self.mask, 2),
         ):
-            if tensor is not None and (tensor.ndim != rank or len(tensor) != rows):
+            if tensor is not None and (tensor.ndim != rank or tensor.shape[0] != rows):
                 raise Unservable(
                     f"`encoder_{name}` has shape {tuple(tensor.shape)}; give {rank} dimensions, "
                     f"starting with the {rows} rows"
@@ -41,7 +42,8 @@ class EncoderKeys:
 
     Attributes:
         sources: For each row of the first call, the number of its input.
-        layers: By the layer's index, keys and values as [inputs, heads, positions, dim].
+        layers: By the layer's index, keys and values as [inputs, positions, heads, dim]. In memory,
+            the positions of a head lie together.
     """
 
     def __init__(self, given: EncoderOutput) -> None:
@@ -53,6 +55,7 @@ class EncoderKeys:
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.visible: dict[int, list[Span]] = {}  # It has an entry for each input that is held.
         self._mask = None if given.mask is None else given.mask[torch.tensor(is_new)] != 0
+        self._stand_ins: dict[int, dict[int, SimpleNamespace]] = {}  # By the rows of a pass.
         self._planned: tuple[list[int], int, ops.AttentionPlan] | None = None
 
     def check(self, given: EncoderOutput, sources: list[int]) -> None:
@@ -70,16 +73,27 @@ class EncoderKeys:
     def store(self, layer: int, sources: list[int], k: torch.Tensor, v: torch.Tensor) -> None:
         count = self.sources[-1] + 1
         if sources == list(range(count)):
-            self.layers[layer] = k.contiguous(), v.contiguous()
+            self.layers[layer] = k.contiguous().transpose(1, 2), v.contiguous().transpose(1, 2)
             return
         if layer not in self.layers:
             with torch.inference_mode(False):  # Passes in either mode may write to them.
-                self.layers[layer] = (
-                    k.new_zeros(count, *k.shape[1:]),
-                    v.new_zeros(count, *v.shape[1:]),
-                )
+                keys, values = (x.new_zeros(count, *x.shape[1:]).transpose(1, 2) for x in (k, v))
+            self.layers[layer] = keys, values
         for held, new in zip(self.layers[layer], (k, v), strict=True):
-            held[sources] = new
+            held[sources] = new.transpose(1, 2)
+
+    def stand_ins(self, rows: int) -> dict[int, SimpleNamespace]:
+        """For the layers of stock's cache, as [rows, heads, positions, dim].
+
+        A layer reads them only to hand them to attention, which ignores them. So they need no more
+        than the right shape.
+        """
+        if rows not in self._stand_ins:
+            self._stand_ins[rows] = {
+                layer: SimpleNamespace(keys=_first_for(rows, k), values=_first_for(rows, v))
+                for layer, (k, v) in self.layers.items()
+            }
+        return self._stand_ins[rows]
 
     def plan(
         self, sources: list[int], tokens: int, visible: dict[int, list[Span]]
@@ -90,7 +104,7 @@ class EncoderKeys:
             return planned[2]
         runs = [(source, tokens * len(list(rows))) for source, rows in groupby(sources)]
         seen = [visible[source] for source, count in runs for _ in range(count)]
-        positions = next(iter(self.layers.values()))[0].shape[2]
+        positions = next(iter(self.layers.values()))[0].shape[1]
         plan = ops.plan_attention(
             [0, *accumulate(count for _, count in runs)],
             [positions] * len(runs),
@@ -105,6 +119,10 @@ class EncoderKeys:
         return plan
 
 
+def _first_for(rows: int, held: torch.Tensor) -> torch.Tensor:
+    return held[:1].transpose(1, 2).expand(rows, -1, -1, -1)
+
+
 class CrossAttender:
     """The cross-attention of one pass, whose rows are the call's `rows`, of these `sources`."""
 
@@ -113,6 +131,7 @@ class CrossAttender:
     ) -> None:
         self.keys, self.sources = keys, sources
         self.has_keys = all(source in keys.visible for source in sources)
+        self.cached_layers = keys.stand_ins(len(rows)) if self.has_keys else {}
         self._given, self._rows = given, rows
         self._visible = keys.visible
         self._plan: ops.AttentionPlan | None = None
@@ -120,7 +139,7 @@ class CrossAttender:
     def inputs(self) -> dict[str, torch.Tensor]:
         """The decoder's arguments. Once the keys are held, only the shape of the states counts."""
         states, mask = self._given.states, self._given.mask
-        if self._rows != list(range(len(states))):
+        if self._rows != list(range(states.shape[0])):
             count = len(self._rows)
             states = states[:1].expand(count, -1, -1) if self.has_keys else states[self._rows]
             mask = None if mask is None else mask[self._rows]
@@ -142,8 +161,10 @@ class CrossAttender:
         if self._plan is None:
             if not self.has_keys:
                 self._visible = dict(zip(self.sources, _visible(mask, k), strict=True))
-            self._plan = self.keys.plan(self.sources, len(q) // len(self.sources), self._visible)
-        keys, values = (held.transpose(1, 2) for held in self.keys.layers[layer])
+            self._plan = self.keys.plan(
+                self.sources, q.shape[0] // len(self.sources), self._visible
+            )
+        keys, values = self.keys.layers[layer]
         out: torch.Tensor = ops.paged_attention(self._plan, q, keys, values, **scores)
         return out
 

@@ -19,6 +19,7 @@ class Generation:
     is_assistant: bool
     uses_cache: bool
     is_stock: bool = False  # All its calls are left to stock Transformers.
+    runs_only_stock_code: bool = False  # The decoder was found to have no foreign module.
     last_cache: Any = None  # What the latest call of the model returned.
 
 

@@ -33,9 +33,12 @@ class Members:
     def are_current(self) -> bool:
         return self._read_ids() == self._ids
 
+    def have_hooks(self) -> bool:
+        return any(self.hooks_before) or any(self.hooks_after)
+
     def run_only_stock_code(self) -> bool:
-        """Whether no adapter, hook, compiler or replaced `forward` gets to see an activation."""
-        if self.adapters or any(self.hooks_before) or any(self.hooks_after):
+        """Whether no adapter, compiler or replaced `forward` gets to see an activation."""
+        if self.adapters or not self.are_current():
             return False
         return not any("forward" in x or "_compiled_call_impl" in x for x in self._attributes)
 

@@ -29,4 +29,4 @@ class Numbering(Enum):
             return (is_counted.cumsum(dim=1) + before) * is_counted + pad
         if self is Numbering.BY_MASK and mask is not None:
             return (mask.cumsum(dim=1)[:, before:] - 1).clamp(min=0).to(tokens.device)
-        return torch.arange(tokens.shape[1], device=tokens.device)[None] + before
+        return torch.arange(before, before + tokens.shape[1], device=tokens.device).unsqueeze(0)

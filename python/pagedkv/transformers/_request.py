@@ -9,7 +9,7 @@ import torch
 from pagedkv import InvalidArgument, Sequence
 from pagedkv.transformers._batch import Batch
 from pagedkv.transformers._cache import Draft, PagedCache, Row
-from pagedkv.transformers._cross_cache import PagedEncoderDecoderCache
+from pagedkv.transformers._cross_cache import PassCache
 from pagedkv.transformers._dispatch import current, serving
 from pagedkv.transformers._encoder import CrossAttender, EncoderKeys, EncoderOutput
 from pagedkv.transformers._engine import Engine
@@ -20,8 +20,8 @@ from pagedkv.transformers._plan import Compute, LookUp, Rules, Segment, merge, s
 from pagedkv.transformers._scopes import Scope
 from pagedkv.transformers._step_attender import StepAttender
 
-# What a token costs after a recurrent state, in tokens of a first pass.
-_RESUME_COST = {Resuming.ALWAYS: 1, Resuming.IF_ASKED: 2, Resuming.ONLY_DECODING: 8}
+# What a token costs, in tokens of a first pass, where going on from a state has no fast path.
+_SLOW_RESUME_COST = 8
 
 
 class Request:
@@ -153,6 +153,8 @@ class Request:
             earlier = list(engine.last_prompt)
             engine.last_prompt[:] = self.segments[0].ids
         singly = layout.resuming is Resuming.ONLY_DECODING
+        # On the CPU, stock's scan is itself a loop over the tokens.
+        is_slow = singly or (layout.resuming is Resuming.IF_ASKED and not layout.hidden.is_cpu)
         return Rules(
             reuse=scope is not None and not indivisible,
             recurrent=bool(layout.states),
@@ -161,7 +163,7 @@ class Request:
             indivisible=indivisible,
             drafted=drafted if self._recording and not singly else 0,
             earlier_prompt=earlier,
-            resume_cost=_RESUME_COST[layout.resuming],
+            resume_cost=_SLOW_RESUME_COST if is_slow else 1,
             singly=singly,
         )
 
@@ -219,7 +221,7 @@ class Request:
         per_token = action.is_draft and bool(engine.layout.states)
         is_resumed = engine.layout.resuming is Resuming.IF_ASKED and any(map(len, appends))
         if (cross := self._cross_attender(action)) is not None:
-            inputs |= cross.inputs() | {"cache": PagedEncoderDecoderCache(self._cache)}
+            inputs |= cross.inputs() | {"cache": PassCache(self._cache, cross.cached_layers)}
         spans = None
         if batch.two_way is not None:
             within = (segment.spans_within(start, stop) for segment, start, stop in pieces)

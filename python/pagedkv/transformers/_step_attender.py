@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pagedkv import Step
-from pagedkv.transformers._compile import Variable
+from pagedkv.transformers._compile import variable
 from pagedkv.transformers._encoder import CrossAttender
 from pagedkv.transformers._engine import Engine
 from pagedkv.transformers._errors import ModelChanged, Unservable
@@ -38,10 +38,10 @@ class StepAttender:
         cross: CrossAttender | None,
     ) -> None:
         self.is_kept = is_kept  # Whether its tokens become a prefix for others.
-        self.column = Variable(column)  # Where the first row begins, as stock's cache counts.
+        self.column = variable(column)  # Where the first row begins, as stock's cache counts.
         self.per_token = per_token  # The length of the rows if each token needs a state, else 0.
         self.stepwise = stepwise  # The same, if recurrent layers must take them one by one.
-        self.cross = cross
+        self._cross = cross
         self._causal = causal  # The types of the layers that ignore the step's two-way spans.
         self.last_update: tuple[torch.Tensor, torch.Tensor] | None = None
         self._layout, self._ranges, self._observer = engine.layout, engine.ranges, engine.observer
@@ -64,15 +64,13 @@ class StepAttender:
         rows, heads, tokens, dim = q.shape
         q, sinks = _token_major(q), options.get("s_aux")
         scale = options.get("scaling") or dim**-0.5
-        scores: dict[str, Any] = {
-            "scale": scale,
-            "softcap": options.get("softcap"),
-            "sink_logits": None if sinks is None else sinks.detach(),
-        }
+        scores: dict[str, Any] = {"scale": scale, "softcap": options.get("softcap")}
+        if sinks is not None:
+            scores["sink_logits"] = sinks.detach()
         if type(mask) is not CausalMask:
-            if self.cross is None or (layer := self._layout.cross_layers.get(id(module))) is None:
+            if self._cross is None or (layer := self._layout.cross_layers.get(id(module))) is None:
                 raise Unservable("its mask is not causal")
-            return self.cross.attend(layer, q, k, v, mask, **scores).view(rows, tokens, heads, -1)
+            return self._cross.attend(layer, q, k, v, mask, **scores).view(rows, tokens, heads, -1)
         index, attention_calls = self._attended, self._layout.attention_calls
         self._attended = index + 1
         call = attention_calls[index] if index < len(attention_calls) else None
@@ -148,5 +146,5 @@ class StepAttender:
             self._ranges.check(self._written)
         for index, (key, example) in enumerate(self._layout.states.items()):
             self._step.set_state(index, self._states[key].to(example.dtype))
-        if self.cross is not None:
-            self.cross.finish()
+        if self._cross is not None:
+            self._cross.finish()

@@ -88,6 +88,14 @@ def test_jamba_in_bfloat16_keeps_its_state_past_the_usual_end_of_a_pass():
     assert (forgetful - expected.logits).norm() > 0.04 * expected.logits.norm()
 
 
+def test_mamba_saves_a_state_within_a_long_prompt():
+    model, _ = enabled(stock("mamba"))
+    text = prompt(560)
+    generate(model, torch.cat([text[:, :520], prompt(20, seed=1)], dim=1), max_new_tokens=1)
+    assert computed(model, text) == 560 - 512
+    assert_generates_like(model, stock("mamba"), text, max_new_tokens=2)
+
+
 def test_a_hit_is_passed_over_where_going_on_token_by_token_would_be_slower():
     model, _ = enabled(stock("zamba"))
     text = prompt(60)
