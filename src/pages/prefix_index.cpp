@@ -33,6 +33,11 @@ PrefixNode* find_child(const PrefixNode& node, Token token, std::span<const Toke
 /// The child that a prompt which goes on with `rest` follows. It enters a bidirectional range only
 /// if it has all of its ids, and prefers the longest.
 PrefixNode* follow(const PrefixNode& node, std::span<const Token> rest) {
+  // Most nodes have one causal child, which needs no search.
+  if (node.children.size() == 1) {
+    const auto& [token, child] = *node.children.begin();
+    if (!child->range) return token == rest[0] ? child.get() : nullptr;
+  }
   PrefixNode* best = nullptr;
   for (auto [child, end] = node.children.equal_range(rest[0]); child != end; ++child) {
     const std::span<const Token> range = child->second->range_tokens();

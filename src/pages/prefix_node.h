@@ -27,7 +27,10 @@ struct NodeRange {
 /// have the same ids throughout. A range is therefore a chain of nodes that never splits or
 /// branches, and several children of one node may start with the same token.
 struct PrefixNode {
+  // A cursor and a walk towards the root use these three, so they lie together.
   int64_t start = 0;
+  PrefixNode* parent = nullptr;
+  int64_t cursors = 0;
   std::vector<Token> tokens;
   std::unique_ptr<NodeRange> range;  // Null for causal tokens, whose nodes then stay small.
   // [group]: a page that holds every token from its `first` slot to this node's end, or null.
@@ -36,9 +39,7 @@ struct PrefixNode {
   // Other live pages and snapshots for the same tokens. One of them takes the place of a page that
   // is evicted, so that whatever a sequence holds can still be found.
   Page* duplicates = nullptr;
-  int64_t cursors = 0;
-  Usage usage;  // Of the prefix that ends with this node.
-  PrefixNode* parent = nullptr;
+  Usage usage;                         // Of the prefix that ends with this node.
   const std::string* scope = nullptr;  // Only in a root, which has no tokens.
   std::multimap<Token, std::unique_ptr<PrefixNode>> children;  // By their first token.
 
