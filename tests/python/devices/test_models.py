@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 from test_encoder_decoder import translator
-from test_images import QUESTION, gemma3
+from test_images import QUESTION, paligemma
 from test_other_models import LLAMA4
 from tiny_models import assert_close, build, enabled, generate, left_padded, prompt, stock
 
@@ -59,7 +59,8 @@ def test_the_cache_follows_the_model_and_reuses_prefixes(kind, options):
     [
         (lambda: build("llama4_text", **LLAMA4), PADDED_BEAMS),
         (lambda: build("mamba", state_size=4), PADDED_BEAMS),
-        (gemma3, QUESTION),
+        # Gemma 3 makes its masks with vmap, which the emulation lacks.
+        (paligemma, QUESTION | {"token_type_ids": (torch.arange(41) > 35).long()[None]}),
     ],
     ids=["chunks", "states", "image"],
 )
