@@ -89,6 +89,7 @@ def test_jamba_in_bfloat16_keeps_its_state_past_the_usual_end_of_a_pass():
 
 
 def test_mamba_saves_a_state_within_a_long_prompt():
+    needs_transformers(26, "the scan cannot be asked to go token by token")
     model, _ = enabled(stock("mamba"))
     text = prompt(560)
     generate(model, torch.cat([text[:, :520], prompt(20, seed=1)], dim=1), max_new_tokens=1)
