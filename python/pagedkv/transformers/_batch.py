@@ -11,7 +11,7 @@ from pagedkv import InvalidArgument
 from pagedkv.transformers._cache import PagedCache
 from pagedkv.transformers._errors import Unservable
 from pagedkv.transformers._layout import Layout
-from pagedkv.transformers._masks import CausalMask, OtherMask, TwoWay, find_two_way
+from pagedkv.transformers._masks import CausalMask, OtherMask, Span, TwoWay, find_two_way
 
 PER_TOKEN_INPUTS = (
     "input_ids",
@@ -25,6 +25,14 @@ PER_TOKEN_INPUTS = (
 def _digest_id(content: bytes) -> int:
     """Negative, and so never a vocabulary id."""
     return -1 - (int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 1)
+
+
+def _with_span_ids(own: list[int], spans: list[Span], causal: frozenset[str]) -> list[int]:
+    ids = list(own)
+    for start, stop in spans:
+        whole = _digest_id(repr((own[start:stop], sorted(causal))).encode())
+        ids[start:stop] = (_digest_id(b"%d/%d" % (whole, i)) for i in range(stop - start))
+    return ids
 
 
 class Batch:
@@ -182,21 +190,15 @@ class Batch:
         of a span depends on all the others, and so does its id.
         """
         ids = self._own_ids(starts, by_column)
-        if self.two_way is not None:
-            for row, spans in zip(ids, self.two_way.spans, strict=True):
-                for start, stop in spans:
-                    whole = _digest_id(
-                        repr((row[start:stop], sorted(self.two_way.causal))).encode()
-                    )
-                    row[start:stop] = (
-                        _digest_id(b"%d/%d" % (whole, i)) for i in range(stop - start)
-                    )
-        return ids
+        if self.two_way is None:
+            return ids
+        rows = zip(ids, self.two_way.spans, strict=True)
+        return [_with_span_ids(row, spans, self.two_way.causal) for row, spans in rows]
 
     def _own_ids(self, starts: list[int], by_column: bool) -> list[list[int]]:
         if self.tokens is None or (by_column and self.mask is not None):
             return [self._digests(row, start, by_column) for row, start in enumerate(starts)]
-        ids = list(map(list, self._unpadded(self.tokens)))
+        ids = list(self._unpadded(self.tokens))
         for row, (start, positions) in enumerate(zip(starts, self.positions, strict=True)):
             if positions != list(range(start, start + len(positions))):
                 ids[row] = self._digests(row, start, by_column)

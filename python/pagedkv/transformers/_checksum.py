@@ -99,3 +99,10 @@ class Checksum:
     def seems_current(self, members: Members) -> bool:
         """Whether they are the same tensors, and torch has recorded no write to them."""
         return _versions(_weights(members)) == self._versions
+
+
+def current_checksum(members: Members, earlier: Checksum | None, frozen: bool) -> Checksum:
+    """Frozen weights are read again only after a write that torch has recorded."""
+    if earlier is not None and frozen and earlier.seems_current(members):
+        return earlier
+    return Checksum(members, earlier)

@@ -125,8 +125,7 @@ class PagedDecoder:
         layout, mask = self.engine.layout, batch.mask
         if mask is None or self._has_warned_of_gaps or not layout.forgets:
             return
-        sizes = [each.window or each.chunk for each in layout.masks]
-        is_past_window = any(size and size < mask.shape[1] for size in sizes)
+        is_past_window = any(each.reach and each.reach < mask.shape[1] for each in layout.masks)
         if (layout.states or is_past_window) and batch.has_gaps:
             self._has_warned_of_gaps = True
             warnings.warn(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from pagedkv.transformers._checksum import Checksum, is_readable
+from pagedkv.transformers._checksum import Checksum, current_checksum, is_readable
 from pagedkv.transformers._compile import has_derivatives, needs_one_graph
 from pagedkv.transformers._dispatch import routed
 from pagedkv.transformers._hooks import HookGuard, tensors_in
@@ -88,9 +88,7 @@ class FeatureCache:
         is_watched = HookGuard(members).keys() or any(module.training for module in members.modules)
         if is_watched or not all(_can_digest(value) for _, value in arguments):
             return None
-        checksum = self._checksum
-        if checksum is None or not (self._frozen and checksum.seems_current(members)):
-            self._checksum = checksum = Checksum(members, checksum)
+        self._checksum = checksum = current_checksum(members, self._checksum, self._frozen)
         identity = Identity(
             members, checksum, Surroundings.now(owner.device, []), ignores_none=True
         )

@@ -72,7 +72,7 @@ class Layout:
     @property
     def forgets(self) -> bool:
         """Whether going back needs more than dropping tokens."""
-        return bool(self.states) or any(mask.window or mask.chunk for mask in self.masks)
+        return bool(self.states) or any(mask.reach for mask in self.masks)
 
     @functools.cached_property
     def masks(self) -> set[CausalMask]:

@@ -24,6 +24,11 @@ class CausalMask:
         return self
 
     @property
+    def reach(self) -> int | None:
+        """The most keys that a query sees, if there is a limit."""
+        return self.window or self.chunk
+
+    @property
     def layer_type(self) -> str:
         """Transformers' name for the layers that take it."""
         if self.chunk:

@@ -52,9 +52,8 @@ class Rules:
 
     def is_worth_resuming(self, segment: Segment, done: int) -> bool:
         """Whether going on from there is less work than the whole segment in a first pass."""
-        return bool(segment.start) or (len(segment.ids) - done) * self.resume_cost <= len(
-            segment.ids
-        )
+        total = len(segment.ids)
+        return bool(segment.start) or (total - done) * self.resume_cost <= total
 
 
 @dataclass(frozen=True, slots=True)

@@ -191,7 +191,7 @@ def _cut_window(watcher: _Watcher) -> int | None:
     for call in watcher.attention_calls:
         layer = layers.get(getattr(call.module, "layer_idx", -1))
         window: int | None = getattr(layer, "sliding_window", None)
-        seen = call.mask.window or call.mask.chunk
+        seen = call.mask.reach
         if window is not None and (seen is None or window < seen):
             return window
     return None

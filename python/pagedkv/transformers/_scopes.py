@@ -15,7 +15,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from pagedkv.transformers._checksum import Checksum
+from pagedkv.transformers._checksum import current_checksum
 from pagedkv.transformers._hooks import HookGuard
 from pagedkv.transformers._identity import Identity, Surroundings
 from pagedkv.transformers._members import Members
@@ -115,9 +115,8 @@ class Scopes(FixedScopes):
         return Scope(name + "'" * self._retired[name] + variant, variant, identity)
 
     def _read(self, members: Members, surroundings: Surroundings) -> tuple[Identity, str]:
-        checksum = self._last[0].checksum if self._last else None
-        if checksum is None or not (self._frozen and checksum.seems_current(members)):
-            checksum = Checksum(members, checksum)
+        earlier = self._last[0].checksum if self._last else None
+        checksum = current_checksum(members, earlier, self._frozen)
         identity = Identity(members, checksum, surroundings)
         self._last = last = identity, identity.name()
         return last
