@@ -15,7 +15,8 @@ from pagedkv._fork import after_fork_in_child
 from pagedkv._layers import Layer, State
 from pagedkv._sizes import parse_size
 from pagedkv._spill import Spill, resolve_spill
-from pagedkv._stores import Store, for_cache
+from pagedkv._store_calls import for_cache
+from pagedkv._stores import Store
 from pagedkv._threads import default_threads
 
 _T = TypeVar("_T")

@@ -1,22 +1,13 @@
 """Where a cache keeps prefixes for other processes."""
 
-import atexit
-import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pagedkv import _core
 from pagedkv._errors import InvalidArgument
-from pagedkv._fork import after_fork_in_child
 from pagedkv._sizes import parse_size
-
-_T = TypeVar("_T")
-_METHODS = ("contains", "get", "put")
-
-atexit.register(_core.stop_calling_python)
-after_fork_in_child(_core.forget_other_threads)
 
 
 class Store(ABC):
@@ -40,14 +31,14 @@ class Store(ABC):
         """Stores each value whole, in place of any earlier one, and tells which were stored."""
 
 
-def _as_bytes(value: Any) -> bytes:
+def as_bytes(value: Any) -> bytes:
     try:
         return value if isinstance(value, bytes) else memoryview(value).tobytes()
     except TypeError:
         raise InvalidArgument(f"a value is of type {type(value).__name__}; pass bytes") from None
 
 
-class _Builtin(Store):
+class BuiltinStore(Store):
     """A call of which every key fails raises IoError, with the reason."""
 
     _core: _core.Store
@@ -61,10 +52,10 @@ class _Builtin(Store):
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> list[bool]:
         if not isinstance(values, Iterable):
             raise InvalidArgument(f"put: values is {values!r:.60}; pass a list of bytes")
-        return self._core.put(keys, tuple(map(_as_bytes, values)))
+        return self._core.put(keys, tuple(map(as_bytes, values)))
 
 
-class DirectoryStore(_Builtin):
+class DirectoryStore(BuiltinStore):
     """Files in a directory that any number of processes may share, private to their owner.
 
     Any threads may call it at once.
@@ -91,7 +82,7 @@ class DirectoryStore(_Builtin):
         return f"pagedkv.DirectoryStore({self._arguments})"
 
 
-class ValkeyStore(_Builtin):
+class ValkeyStore(BuiltinStore):
     """Entries in Valkey or Redis, on one server or a cluster. It connects when first used.
 
     Any threads may call it at once. No message or `repr` shows the password.
@@ -118,44 +109,3 @@ class ValkeyStore(_Builtin):
 
     def __repr__(self) -> str:
         return f"<pagedkv.ValkeyStore at {self._core.address()}>"
-
-
-class _Checked:
-    """A store written in Python, as the compiled module calls it."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._warned = store, False
-
-    def contains(self, keys: list[str]) -> list[bool]:
-        return self._call("contains", bool, keys)
-
-    def get(self, keys: list[str]) -> list[bytes | None]:
-        return self._call("get", lambda value: None if value is None else _as_bytes(value), keys)
-
-    def put(self, keys: list[str], values: list[bytes]) -> list[bool]:
-        return self._call("put", bool, keys, values)
-
-    def _call(self, method: str, convert: Callable[[Any], _T], *lists: list[Any]) -> list[_T]:
-        name, count = f"{type(self._store).__name__}.{method}", len(lists[0])
-        try:
-            returned = getattr(self._store, method)(*lists)
-            results = list(map(convert, returned)) if isinstance(returned, Iterable) else None
-            if results is None or len(results) != count:
-                raise InvalidArgument(f"{name} must return one result for each of {count} keys")
-            return results
-        except Exception:
-            if not self._warned:  # The cache only counts it, which would hide a plain mistake.
-                self._warned = True
-                message = "%s failed. Further failures are only counted, in store_errors."
-                logging.getLogger("pagedkv").warning(message, name, exc_info=True)
-            raise
-
-
-def for_cache(store: Store) -> object:
-    """What the compiled module takes. Its own stores need no GIL, unless a method is overridden."""
-    if isinstance(store, _Builtin) and all(
-        getattr(getattr(store, name), "__func__", None) is getattr(_Builtin, name)
-        for name in _METHODS
-    ):
-        return store._core
-    return _Checked(store)

@@ -53,7 +53,7 @@ nb::list to_list(Keys keys) {
   return list;
 }
 
-/// Calls a pagedkv._stores._Checked, which returns lists of the right length and types.
+/// Calls a pagedkv._store_calls._Checked, which returns lists of the right length and types.
 class PythonStore final : public Store {
  public:
   explicit PythonStore(nb::handle store) : store_(store.inc_ref()) {}

@@ -8,7 +8,7 @@
 
 namespace pagedkv::python {
 
-/// The store for a cache's options, given what pagedkv._stores.for_cache returned.
+/// The store for a cache's options, given what pagedkv._store_calls.for_cache returned.
 std::shared_ptr<Store> to_store(nb::handle store);
 
 }  // namespace pagedkv::python
