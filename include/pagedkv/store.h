@@ -51,7 +51,8 @@ struct DirectoryOptions {
 };
 
 /// One file for each key, private to its owner, in a directory that any number of processes may
-/// share. The entries used longest ago make room for new ones; other files are left alone.
+/// share. The entries used longest ago make room for new ones, when the store reaches its size or
+/// the disk is full. Other files are left alone.
 /// Values are not synced, so a power cut can damage one. A cache's own carry checksums.
 /// Errors: InvalidArgument for a key too long for a file name. Any key of 80 bytes fits, and 240
 ///         of lower-case letters, digits, `-` and `_`.
@@ -67,6 +68,7 @@ class PAGEDKV_API DirectoryStore final : public Store {
                           std::span<const Bytes> values) override;
 
  private:
+  friend struct BuiltInTouch;
   std::filesystem::path path_;
   int64_t size_;
 };
@@ -75,10 +77,13 @@ class PAGEDKV_API DirectoryStore final : public Store {
 /// after any failure. No message holds the password.
 class PAGEDKV_API ValkeyStore final : public Store {
  public:
-  /// `url` is `valkey://[[user]:password@]host[:port][/database][?timeout=seconds]`, or the same
-  /// with `redis://`. Any node stands for its cluster. `timeout`, 2 by default, is how long a
-  /// server may keep a call waiting.
-  /// Errors: InvalidArgument for a malformed URL, or in a build without hiredis.
+  /// `url` is `valkey://[[user]:password@]host[:port][,host[:port]...][/database][?options]`, the
+  /// same with `valkeys://` for TLS, or `unix://[[user]:password@]/path[?options]`. `redis://` and
+  /// `rediss://` work too. The hosts are nodes of one cluster, or a primary and its replicas.
+  /// The options, joined by `&`, are `timeout` (2 by default) and `ttl` in seconds, `prefix`, `db`,
+  /// `ssl_ca_certs`, `ssl_ca_path`, `ssl_certfile`, `ssl_keyfile` and `ssl_password`.
+  /// Errors: InvalidArgument for a malformed URL, a certificate or key that cannot be loaded, or in
+  ///         a build without hiredis or, for TLS, without OpenSSL.
   explicit ValkeyStore(std::string_view url);
   ~ValkeyStore() override;
 
@@ -91,6 +96,7 @@ class PAGEDKV_API ValkeyStore final : public Store {
                           std::span<const Bytes> values) override;
 
  private:
+  friend struct BuiltInTouch;
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -6,6 +6,7 @@ pagedkv_add_sources(
   record/inspect.cpp
   record/record.cpp
   record/safetensors.cpp
+  touch.cpp
 )
 
 add_subdirectory(valkey)

@@ -9,6 +9,7 @@
 #include "store/directory/ledger.h"
 #include "store/escape.h"
 #include "store/outcomes.h"
+#include "store/touch.h"
 
 namespace pagedkv {
 namespace {
@@ -87,6 +88,20 @@ std::vector<Status> DirectoryStore::contains(std::span<const std::string> keys) 
     if (fs::exists(fs::status(path, error))) return Status::kOk;
     if (error.value() != ENOENT) fail_io("look for", path, error.value());
     return Status::kMissing;
+  });
+}
+
+std::vector<Status> BuiltInTouch::directory(DirectoryStore& store,
+                                            std::span<const std::string> keys) {
+  const UseTime use_time;
+  return for_each_file(store.path_, keys, [&](size_t index, const fs::path& path) {
+    try {
+      use_time.apply(File(path), index);
+      return Status::kOk;
+    } catch (const IoError& error) {
+      if (error.code() != ENOENT) throw;
+      return Status::kMissing;
+    }
   });
 }
 

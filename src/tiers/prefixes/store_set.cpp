@@ -4,6 +4,8 @@
 #include <exception>
 #include <utility>
 
+#include "store/touch.h"
+
 namespace pagedkv {
 namespace {
 
@@ -53,7 +55,7 @@ StoreSet::Statuses StoreSet::put(size_t store, std::span<const std::string> keys
 }
 
 StoreSet::Statuses StoreSet::contains_usable(size_t store, std::span<const std::string> keys) {
-  Statuses statuses = contains(store, keys);
+  Statuses statuses = guarded(keys.size(), [&] { return touch(*stores_[store], keys); });
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (statuses[i] == Status::kOk && unusable_.contains(keys[i])) statuses[i] = Status::kMissing;
