@@ -78,9 +78,11 @@ void fail_io(const char* verb, const fs::path& path, int code) {
       code);
 }
 
-bool is_full_or_read_only(int code) {
-  return code == EROFS || code == ENOSPC || code == EDQUOT || code == EFBIG;
-}
+bool is_full(int code) { return code == ENOSPC || code == EDQUOT; }
+
+bool is_full_or_read_only(int code) { return is_full(code) || code == EROFS || code == EFBIG; }
+
+bool is_gone(int code) { return code == ENOENT || code == ESTALE; }
 
 void make_private_directory(const fs::path& path) {
   std::error_code error;
@@ -217,6 +219,10 @@ void NewFile::commit_without_sync() {
       fail_io("create", file_.path_, errno);
     }
     temporary_ = std::move(name);
+  }
+  // NFS may report a full disk or a failed write only now.
+  if (file_calls().close(std::exchange(file_.descriptor_, -1)) != 0) {
+    fail_io("write", file_.path_, errno);
   }
   if (file_calls().rename(temporary_.c_str(), target_.c_str()) != 0) {
     fail_io("replace", file_.path_, errno);

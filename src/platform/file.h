@@ -20,6 +20,13 @@ void require_no_null(const std::filesystem::path& path);
 /// Whether `ulimit -f` allows a file of that size. Trying would raise SIGXFSZ and end the process.
 bool within_file_limit(int64_t size);
 
+/// Whether an errno value says that the disk, or the user's quota on it, is full.
+bool is_full(int code);
+
+/// Whether an errno value says that there is no such file, or that another client of NFS has
+/// deleted it.
+bool is_gone(int code);
+
 /// Whether an errno value says that the disk takes no more data, though it may still be read.
 bool is_full_or_read_only(int code);
 
@@ -78,6 +85,7 @@ class NewFile {
   ~NewFile();
 
   void write(int64_t offset, std::span<const std::byte> bytes) const { file_.write(offset, bytes); }
+  /// A commit closes it.
   const File& file() const { return file_; }
 
   /// Returns once the bytes and the name are on the disk. If only syncing the folder fails,

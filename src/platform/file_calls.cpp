@@ -1,6 +1,7 @@
 #include "platform/file_calls.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -37,6 +38,8 @@ int FileCalls::fsync(int descriptor) {
   return ::fsync(descriptor);
 }
 int FileCalls::rename(const char* from, const char* to) { return std::rename(from, to); }
+int FileCalls::flock(int descriptor, int operation) { return ::flock(descriptor, operation); }
+int FileCalls::close(int descriptor) { return ::close(descriptor); }
 
 FileCalls& file_calls() {
   static auto* const real = new FileCalls;  // Never freed: writers may outlive static objects.

@@ -17,6 +17,9 @@ class FileCalls {
   virtual int fallocate(int descriptor, off_t offset, off_t size);
   virtual int fsync(int descriptor);
   virtual int rename(const char* from, const char* to);
+  virtual int flock(int descriptor, int operation);
+  /// Only a file whose writes count is closed through this.
+  virtual int close(int descriptor);
 };
 
 FileCalls& file_calls();

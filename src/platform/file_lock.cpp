@@ -5,12 +5,18 @@
 #include <cerrno>
 #include <thread>
 
+#include "platform/file_calls.h"
+
 namespace pagedkv {
 
 FileLock::FileLock(const File& file, std::chrono::seconds timeout)
     : descriptor_(file.descriptor()) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
-  while (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0) {
+  while (file_calls().flock(descriptor_, LOCK_EX | LOCK_NB) != 0) {
+    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) {
+      descriptor_ = -1;
+      return;
+    }
     if (errno != EWOULDBLOCK && errno != EINTR) fail_io("lock", file.path(), errno);
     if (std::chrono::steady_clock::now() > deadline) fail_io("lock", file.path(), ETIMEDOUT);
     std::this_thread::sleep_for(std::chrono::microseconds(500));
@@ -18,6 +24,8 @@ FileLock::FileLock(const File& file, std::chrono::seconds timeout)
 }
 
 // Closing the file would not release the lock if a child of fork() has the descriptor too.
-FileLock::~FileLock() { ::flock(descriptor_, LOCK_UN); }
+FileLock::~FileLock() {
+  if (is_held()) file_calls().flock(descriptor_, LOCK_UN);
+}
 
 }  // namespace pagedkv

@@ -16,6 +16,9 @@ class FileLock {
   FileLock& operator=(const FileLock&) = delete;
   ~FileLock();
 
+  /// False on a file system without locks, such as NFS without its lock service.
+  bool is_held() const { return descriptor_ >= 0; }
+
  private:
   int descriptor_;
 };

@@ -46,6 +46,31 @@ std::vector<Entry> list_entries(const fs::path& directory) {
   return entries;
 }
 
+int64_t total_charge(const std::vector<Entry>& entries) {
+  int64_t used = Ledger::kBlock;  // The ledger's own file.
+  for (const Entry& entry : entries) used += entry.charge;
+  return used;
+}
+
+/// Brings `used` down to `limit`. Returns the errno value that explains it if that fails.
+int delete_oldest(std::vector<Entry>& entries, int64_t& used, int64_t limit) {
+  // Deleting a little more than is needed saves listing a full store for every new entry.
+  const int64_t goal = limit - limit / 16;
+  std::ranges::sort(entries, {}, &Entry::used_at);
+  int refusal = ENOSPC;
+  for (const Entry& entry : entries) {
+    if (used <= goal) break;
+    std::error_code error;
+    fs::remove(entry.path, error);  // A file that is already gone is no error.
+    if (error) {
+      refusal = error.value();
+    } else {
+      used -= entry.charge;
+    }
+  }
+  return refusal;
+}
+
 }  // namespace
 
 int64_t Ledger::charge(int64_t size) { return std::max(kBlock, round_up(size, kBlock)); }
@@ -59,7 +84,11 @@ Ledger::Ledger(const fs::path& directory, int64_t size)
 void Ledger::add(NewFile& entry) {
   const int64_t wanted = charge(entry.file().size());
   std::optional<int64_t> used = read();
-  if (!used || *used > size_ - wanted) used = make_room(wanted);
+  const int64_t part = size_ / 16;
+  if (!used || *used > size_ - wanted ||
+      (!lock_.is_held() && *used / part != (*used + wanted) / part)) {
+    used = make_room(wanted);
+  }
   write(*used + wanted);  // This comes first, so that a crash cannot leave the count too low.
   entry.commit_without_sync();
 }
@@ -81,27 +110,30 @@ void Ledger::write(int64_t used) const {
 int64_t Ledger::make_room(int64_t wanted) const {
   const fs::path directory = file_.path().parent_path();
   std::vector<Entry> entries = list_entries(directory);
-  int64_t used = kBlock;  // The ledger's own file.
-  for (const Entry& entry : entries) used += entry.charge;
+  int64_t used = total_charge(entries);
   const int64_t limit = size_ - wanted;
   if (used <= limit) return used;
 
-  // Deleting a little more than is needed saves listing a full store for every new entry.
-  const int64_t goal = limit - limit / 16;
-  std::ranges::sort(entries, {}, &Entry::used_at);
-  int refusal = ENOSPC;
-  for (const Entry& entry : entries) {
-    if (used <= goal) break;
-    std::error_code error;
-    fs::remove(entry.path, error);  // A file that is already gone is no error.
-    if (error) {
-      refusal = error.value();
-    } else {
-      used -= entry.charge;
-    }
-  }
+  const int refusal = delete_oldest(entries, used, limit);
   if (used > limit) fail_io("make room in", directory, refusal);
   return used;
+}
+
+bool Ledger::free_disk_space(int64_t size) {
+  const fs::path directory = file_.path().parent_path();
+  std::vector<Entry> entries = list_entries(directory);
+  const int64_t before = total_charge(entries);
+  // If the disk claims to have the room, a quota is in the way, of which nothing is known.
+  std::error_code unknown;
+  const uintmax_t available = fs::space(directory, unknown).available;
+  int64_t lacking = charge(size);
+  if (std::cmp_less(available, lacking)) lacking -= static_cast<int64_t>(available);
+  if (before - kBlock < lacking) return false;
+
+  int64_t used = before;
+  delete_oldest(entries, used, before - lacking);
+  write(used);
+  return used < before;
 }
 
 }  // namespace pagedkv

@@ -13,7 +13,8 @@ namespace pagedkv {
 
 /// A file in the directory that counts the bytes in use. Writers lock it while they add or delete
 /// entries. After a crash or a deletion by hand the count may be too high, which does no harm: the
-/// files are counted again before any is deleted.
+/// files are counted again before any is deleted. Where the file system has no locks, writers may
+/// lose each other's additions, so they count the files again after each sixteenth of the size.
 class Ledger {
  public:
   static constexpr std::string_view kEntrySuffix = ".pagedkv";
@@ -30,6 +31,10 @@ class Ledger {
 
   /// Makes room for `entry` and publishes it. Its charge and one block must fit in the size.
   void add(NewFile& entry);
+
+  /// Deletes the oldest entries of a store whose disk had no room for a file of `size` bytes.
+  /// Returns false, having deleted nothing, if all of them together would not be enough.
+  bool free_disk_space(int64_t size);
 
  private:
   std::optional<int64_t> read() const;

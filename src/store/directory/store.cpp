@@ -18,6 +18,8 @@ namespace fs = std::filesystem;
 using Status = Store::Status;
 
 constexpr size_t kLongestName = 240;
+// Another writer may take the room that was made on a full disk.
+constexpr int kAttempts = 4;
 
 /// Distinct keys get distinct names, even where the file system ignores case.
 std::string file_name(const std::string& key) {
@@ -86,7 +88,7 @@ std::vector<Status> DirectoryStore::contains(std::span<const std::string> keys) 
   return for_each_file(path_, keys, [](size_t, const fs::path& path) {
     std::error_code error;
     if (fs::exists(fs::status(path, error))) return Status::kOk;
-    if (error.value() != ENOENT) fail_io("look for", path, error.value());
+    if (!is_gone(error.value())) fail_io("look for", path, error.value());
     return Status::kMissing;
   });
 }
@@ -99,7 +101,7 @@ std::vector<Status> BuiltInTouch::directory(DirectoryStore& store,
       use_time.apply(File(path), index);
       return Status::kOk;
     } catch (const IoError& error) {
-      if (error.code() != ENOENT) throw;
+      if (!is_gone(error.code())) throw;
       return Status::kMissing;
     }
   });
@@ -117,7 +119,7 @@ std::vector<Status> DirectoryStore::get(std::span<const std::string> keys, const
       use_time.apply(file, index);
       return Status::kOk;
     } catch (const IoError& error) {
-      if (error.code() != ENOENT) throw;
+      if (!is_gone(error.code())) throw;
       return Status::kMissing;
     }
   });
@@ -134,12 +136,21 @@ std::vector<Status> DirectoryStore::put(std::span<const std::string> keys,
                            "size=", size_, "; pass a greater size"),
                     EFBIG);
     }
-    make_private_directory(path_);  // Users may empty a store by deleting its directory.
-    NewFile entry(path);
-    entry.write(0, value);
-    use_time.apply(entry.file(), index);
-    Ledger(path_, size_).add(entry);
-    return Status::kOk;
+    for (int attempt = 1;; ++attempt) {
+      try {
+        make_private_directory(path_);  // Users may empty a store by deleting its directory.
+        NewFile entry(path);
+        entry.write(0, value);
+        use_time.apply(entry.file(), index);
+        Ledger(path_, size_).add(entry);
+        return Status::kOk;
+      } catch (const IoError& error) {
+        if (!is_full(error.code()) || attempt == kAttempts) throw;
+        std::error_code ignored;
+        if (!fs::is_directory(path_, ignored)) throw;
+        if (!Ledger(path_, size_).free_disk_space(std::ssize(value))) throw;
+      }
+    }
   });
 }
 

@@ -3,6 +3,8 @@ import fcntl
 import os
 import shutil
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,6 +98,28 @@ def test_a_value_beyond_the_size_fails_alone_and_evicts_nothing(tmp_path):
     with pytest.raises(pagedkv.IoError, match="does not fit in size=16384"):
         store.put(["big"], [bytes(4 * BLOCK)])
     assert store.get(["a", "big"]) == [b"1", None]
+
+
+def test_old_entries_make_room_on_a_disk_that_is_smaller_than_the_size(tmp_path):
+    mount = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode != 0:
+        pytest.skip("needs to mount a small disk in a namespace of its own")
+    script = f"""if True:
+        import sys; sys.path[:] = {sys.path!r}
+        import errno, pagedkv
+        store = pagedkv.DirectoryStore({str(tmp_path)!r}, size="1GiB")
+        keys = [str(n) for n in range(40)]
+        for key in keys:
+            assert store.put([key], [key.encode().ljust(100_000)]) == [True]
+        try:
+            sys.exit(store.put(["larger-than-the-disk"], [bytes(2**21)]))
+        except pagedkv.IoError as error:
+            assert error.errno == errno.ENOSPC
+        assert not any(store.contains(keys[:30]))
+        assert store.get(keys[32:]) == [key.encode().ljust(100_000) for key in keys[32:]]
+    """
+    subprocess.run([*on_small_disk, sys.executable, "-c", script], check=True)
 
 
 def test_goes_on_after_its_directory_is_deleted_or_the_process_moves(tmp_path, monkeypatch):
