@@ -36,6 +36,11 @@ if(SKBUILD)
   return()
 endif()
 
+set(with_tls FALSE)
+if(PAGEDKV_VALKEY AND PAGEDKV_HAS_TLS)
+  set(with_tls TRUE)
+endif()
+
 # A C program's linker does not add the C++ runtime by itself.
 get_target_property(type pagedkv TYPE)
 set(runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
@@ -49,6 +54,10 @@ if(type STREQUAL "STATIC_LIBRARY")
   # Not under Libs.private: there is no shared library beside this one to link without them.
   list(TRANSFORM runtime PREPEND -l)
   set(needs ${link_hiredis})
+  if(with_tls)
+    cmake_path(GET OPENSSL_SSL_LIBRARY PARENT_PATH openssl_libraries)
+    list(APPEND needs -L${openssl_libraries} -lssl -lcrypto)
+  endif()
   if(with_cuda)
     cmake_path(GET CUDA_cudart_static_LIBRARY PARENT_PATH cuda_libraries)
     list(APPEND needs -L${cuda_libraries} -lcudart_static -ldl -lrt)

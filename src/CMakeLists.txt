@@ -19,10 +19,7 @@ add_library(pagedkv $<TARGET_OBJECTS:pagedkv_objects>)
 add_library(pagedkv::pagedkv ALIAS pagedkv)
 target_compile_features(pagedkv PUBLIC cxx_std_20)
 target_include_directories(pagedkv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(pagedkv PRIVATE Threads::Threads)
-if(PAGEDKV_VALKEY)
-  target_link_libraries(pagedkv PRIVATE pagedkv_hiredis)
-endif()
+target_link_libraries(pagedkv PRIVATE Threads::Threads ${PAGEDKV_VALKEY_LIBRARIES})
 # Options structs may grow in a minor release, which C++ callers must be compiled again for.
 set_target_properties(pagedkv PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

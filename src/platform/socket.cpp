@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <cerrno>
 
@@ -16,6 +17,8 @@ SocketResult to_socket_result(ssize_t count) {
 }
 
 }  // namespace
+
+size_t longest_socket_path() { return sizeof(sockaddr_un::sun_path) - 1; }
 
 void close_on_exec(int socket) { ::fcntl(socket, F_SETFD, FD_CLOEXEC); }
 

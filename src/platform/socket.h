@@ -7,6 +7,9 @@
 
 namespace pagedkv {
 
+/// The most bytes in the path of a Unix socket.
+size_t longest_socket_path();
+
 /// Keeps programs that this process starts from inheriting `socket`.
 void close_on_exec(int socket);
 

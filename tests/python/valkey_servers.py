@@ -1,11 +1,16 @@
 """Real Valkey or Redis servers on loopback."""
 
+import re
 import shutil
 import signal
 import socket
 import subprocess
+import tempfile
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 
@@ -33,16 +38,65 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
+class Authority:
+    """A private CA, whose files lie in `folder`."""
+
+    def __init__(self, folder):
+        if shutil.which("openssl") is None:
+            pytest.skip("needs openssl on PATH")
+        self._folder, self._count = Path(tempfile.mkdtemp(dir=folder)), 0
+        self.file, self._key = self._make("-addext", "keyUsage=critical,keyCertSign")
+        self.client = self.issue("DNS:client.invalid")
+
+    def _make(self, *options):
+        self._count += 1
+        files = [str(self._folder / f"{self._count}.{suffix}") for suffix in ("crt", "key")]
+        command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-days", "2"]
+        command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-out", files[0], "-keyout", files[1]]
+        command += ["-subj", f"/CN={self._folder.name} {self._count}", *options]
+        subprocess.run(command, check=True, capture_output=True)
+        return files
+
+    def issue(self, names):
+        """The files of a certificate and its key, for names such as "DNS:a,IP:127.0.0.1"."""
+        options = ["-CA", self.file, "-CAkey", self._key, "-addext", f"subjectAltName={names}"]
+        return self._make(*options, "-addext", "basicConstraints=critical,CA:FALSE")
+
+    def options(self):
+        """What a client passes, by the names that valkey-py and a store's URL both use."""
+        certificate, key = self.client
+        return {"ssl_ca_certs": self.file, "ssl_certfile": certificate, "ssl_keyfile": key}
+
+
+def url_of(*servers, host="127.0.0.1", **options):
+    """With all that the servers need, and a generous timeout. None leaves an option out."""
+    authority = servers[0].authority
+    options = {"timeout": 30, **(authority.options() if authority else {}), **options}
+    query = urlencode({name: value for name, value in options.items() if value is not None})
+    hosts = ",".join(f"{host}:{server.port}" for server in servers)
+    return f"{'valkeys' if authority else 'valkey'}://:{PASSWORD}@{hosts}?{query}"
+
+
 class Server:
-    def __init__(self, folder, *options):
+    """With an `authority` it speaks only TLS, under `names`, and wants a client's certificate."""
+
+    def __init__(self, folder, *options, authority=None, names="IP:127.0.0.1,DNS:localhost"):
         if PROGRAM is None:
             pytest.skip("needs valkey-server on PATH, which scripts/test installs")
         self._valkey = pytest.importorskip("valkey")
+        self.authority = authority
         self.port, self.bus_port = free_ports(2)
-        self._command = [PROGRAM, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self._command += ["--cluster-port", str(self.bus_port), "--requirepass", PASSWORD, *options]
-        self._command += ["--dir", str(folder), "--cluster-config-file", f"{self.port}.conf"]
-        self._command += ["--logfile", f"{self.port}.log"]
+        settings = {"bind": "127.0.0.1", "port": self.port, "cluster-port": self.bus_port}
+        settings |= {"requirepass": PASSWORD, "masterauth": PASSWORD, "save": "", "dir": folder}
+        settings |= {"cluster-config-file": f"{self.port}.conf", "logfile": f"{self.port}.log"}
+        settings |= {"dbfilename": f"{self.port}.rdb", "repl-diskless-sync-delay": 0}
+        if authority:
+            certificate, key = authority.issue(names)
+            settings |= {"port": 0, "tls-port": self.port, "tls-ca-cert-file": authority.file}
+            settings |= {"tls-cert-file": certificate, "tls-key-file": key}
+            settings |= {"tls-replication": "yes", "tls-cluster": "yes"}
+        words = (word for name, value in settings.items() for word in (f"--{name}", str(value)))
+        self._command = [PROGRAM, *words, *options]
         self.start()
 
     def __enter__(self):
@@ -52,16 +106,29 @@ class Server:
         self.stop()
 
     def url(self, tail="?timeout=30", credentials=f":{PASSWORD}@"):
+        """Without TLS. `url_of` has that."""
         return f"valkey://{credentials}127.0.0.1:{self.port}{tail}"
 
     def __call__(self, *words, database=0):
         """Runs a command through the official client, and returns the reply as it came."""
-        with self._valkey.Valkey("127.0.0.1", self.port, database, PASSWORD) as client:
+        tls = {"ssl": True, **self.authority.options()} if self.authority else {}
+        with self._valkey.Valkey("127.0.0.1", self.port, database, PASSWORD, **tls) as client:
             client.response_callbacks.clear()
             return client.execute_command(*words)
 
-    def start(self):
-        self._process = subprocess.Popen(self._command)
+    def catch_up_with(self, primary):
+        """Waits until this replica has all that was written to `primary` so far."""
+
+        def offset(server):
+            text = server("INFO", "replication").decode()
+            linked = server is primary or "master_link_status:up" in text
+            return int(re.search(r"master_repl_offset:(\d+)", text)[1]) if linked else -1
+
+        wanted = offset(primary)
+        eventually(lambda: offset(self) >= wanted)
+
+    def start(self, *options):
+        self._process = subprocess.Popen([*self._command, *options])
 
         def listens():
             assert self._process.poll() is None, "the server ended; see its log"
@@ -83,12 +150,38 @@ class Server:
             self._process.send_signal(signal.SIGCONT)
 
 
+class Replicated:
+    """A primary and its replica, without cluster mode. `stack` stops them."""
+
+    def __init__(self, folder, stack, *options, authority=None):
+        self.primary, self.replica = self._servers = [
+            stack.enter_context(Server(folder, *options, authority=authority)) for _ in range(2)
+        ]
+        self.replica("REPLICAOF", "127.0.0.1", self.primary.port)
+        self.replica.catch_up_with(self.primary)
+
+    def url(self, **options):
+        return url_of(*self._servers, **options)
+
+    def fail_over(self):
+        """Kills the primary and promotes the replica, which has all that was written before."""
+        self.replica.catch_up_with(self.primary)
+        self.primary.stop()
+        self.replica("REPLICAOF", "NO", "ONE")
+        self.primary, self.replica = self.replica, self.primary
+
+    def rejoin(self):
+        """Starts the killed server again, as the replica."""
+        self.replica.start("--replicaof", "127.0.0.1", str(self.primary.port))
+        self.replica.catch_up_with(self.primary)
+
+
 class Cluster:
     """Three nodes, each with a third of the slots."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, **tls):
         options = ["--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"]
-        self.nodes = [stack.enter_context(Server(folder, *options)) for _ in range(3)]
+        self.nodes = [stack.enter_context(Server(folder, *options, **tls)) for _ in range(3)]
         self._owners = [self.nodes[slot * 3 // SLOTS] for slot in range(SLOTS)]
         for epoch, node in enumerate(self.nodes, 1):
             slots = [slot for slot, owner in enumerate(self._owners) if owner is node]
@@ -129,3 +222,20 @@ class Cluster:
         for node in (target, *self.nodes):
             node("CLUSTER", "SETSLOT", slot, "NODE", target_id)
         self._owners[slot] = target
+
+
+@contextmanager
+def impostor(answer):
+    """A server on loopback that lets `answer(connection, port)` deal with each client in turn."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+        def serve():
+            with suppress(OSError):
+                while True:
+                    with listener.accept()[0] as connection, suppress(OSError):
+                        answer(connection, port)
+
+        threading.Thread(target=serve, daemon=True).start()
+        yield f"valkey://127.0.0.1:{port}"
+        listener.shutdown(socket.SHUT_RDWR)

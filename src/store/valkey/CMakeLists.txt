@@ -1,8 +1,13 @@
-# These are compiled apart from the other stores, so that a program linked to the static library
-# needs hiredis only if it uses ValkeyStore.
-if(PAGEDKV_VALKEY)
-  pagedkv_add_sources(connection.cpp node.cpp router.cpp store.cpp url.cpp)
-  target_link_libraries(pagedkv_objects PRIVATE pagedkv_hiredis)
-else()
+# These are compiled apart from the other stores, and TLS with them, so that a program linked to the
+# static library needs hiredis and OpenSSL only if it uses ValkeyStore.
+if(NOT PAGEDKV_VALKEY)
   pagedkv_add_sources(absent.cpp)
+  return()
+endif()
+pagedkv_add_sources(channel.cpp connection.cpp node.cpp router.cpp store.cpp topology.cpp url.cpp)
+target_link_libraries(pagedkv_objects PRIVATE ${PAGEDKV_VALKEY_LIBRARIES})
+if(PAGEDKV_HAS_TLS)
+  pagedkv_add_sources(${PROJECT_SOURCE_DIR}/src/platform/tls.cpp)
+else()
+  pagedkv_add_sources(${PROJECT_SOURCE_DIR}/src/platform/tls_absent.cpp)
 endif()

@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <utility>
+#include <string_view>
 #include <vector>
 
 #include "pagedkv/error.h"
@@ -16,29 +16,48 @@ namespace pagedkv::valkey {
 /// Threads: any calls may overlap.
 class Node {
  public:
-  /// `url` must outlive it.
-  Node(Address address, const Url& url) : address_(std::move(address)), url_(url) {}
+  using Clock = std::chrono::steady_clock;
 
-  const Address& address() const { return address_; }
+  /// `url` and `tls`, which may be null, must outlive it.
+  Node(const Address& address, const Url& url, TlsContext* tls)
+      : url_(url), peer_{address, tls, {address.host}} {}
+
+  const Address& address() const { return peer_.address; }
+  /// An error that names this server.
+  IoError error(std::string_view problem, int code = 0) const;
+
+  /// Also accepts a certificate for `name`.
+  void add_name(std::string_view name);
 
   /// As Connection::exchange, for commands that can safely be repeated. After a failure, calls
   /// fail at once for four times as long as that one took, so a dead server costs little time.
+  /// The code EMSGSIZE is no such failure: the server hung up on a large value.
   void exchange(std::span<const Command> commands, const OnReply& on_reply);
+
+  /// When the last exchange failed. If it did not, the earliest time there is.
+  Clock::time_point failed_at() const;
 
   /// Closes the connections that are not in use.
   void disconnect();
 
  private:
-  using Clock = std::chrono::steady_clock;
+  struct Idle {
+    std::unique_ptr<Connection> connection;
+    Clock::time_point since;
+  };
 
-  /// Returns null if no connection is idle. Throws the last failure until the backoff has ended.
-  std::unique_ptr<Connection> take_idle();
+  /// Its connection is null if none is idle. Throws the last failure until the backoff has ended.
+  Idle take_idle();
+  std::unique_ptr<Connection> connect() const;
+  /// Starts the backoff, and returns the error to throw.
+  IoError note_failure(const IoError& cause, Clock::time_point start);
 
-  const Address address_;
   const Url& url_;
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Connection>> idle_;
+  mutable std::mutex mutex_;
+  Peer peer_;  // Only its names change.
+  std::vector<Idle> idle_;
   std::optional<IoError> failure_;
+  Clock::time_point failed_at_;
   Clock::time_point backoff_until_;
 };
 

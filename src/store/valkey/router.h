@@ -1,59 +1,55 @@
 #pragma once
 
-#include <chrono>
-#include <deque>
-#include <mutex>
-#include <string_view>
+#include <functional>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "store/outcomes.h"
-#include "store/valkey/node.h"
+#include "store/valkey/topology.h"
 
 namespace pagedkv::valkey {
 
-/// Takes each command to the server that has its key. A lone server is a cluster of one.
-/// Threads: any calls may overlap.
+/// Takes each command to the server that has its key, and on to another if that one redirects it
+/// or has been replaced. Threads: any calls may overlap.
 class Router {
  public:
-  using Interpret = std::function<Store::Status(size_t index, const redisReply& reply)>;
+  /// Returns nothing for a reply that makes no sense for the command.
+  using Interpret =
+      std::function<std::optional<Store::Status>(size_t index, const redisReply& reply)>;
 
-  explicit Router(Url url);
+  /// `url` and `tls`, which may be null, must outlive it.
+  Router(const Url& url, TlsContext* tls) : topology_(url, tls) {}
 
   /// Runs commands whose second word is their one key. `interpret` gets each reply that is not an
-  /// error, on this thread. Errors: IoError if every command fails.
+  /// error, on this thread. Errors: IoError if every command fails, with EPERM if the user may not
+  /// run it or the server lacks it.
   std::vector<Store::Status> run(std::span<const Command> commands, const Interpret& interpret);
 
  private:
-  /// A command, by its index, and the node that it goes to next.
+  /// A command, by its index, and its node.
   struct RoutedCommand {
     size_t index;
     Node* node;
     bool asking;  // An ASK reply redirected it: its slot is migrating and the key has moved.
   };
 
-  /// Sends commands that all go to one node. Those that it redirects are added to `redirected`.
-  void send_to_node(std::span<const RoutedCommand> routed, std::span<const Command> commands,
-                    const Interpret& interpret, Outcomes& outcomes,
-                    std::vector<RoutedCommand>& redirected);
-  /// Where `command` goes next if `error` is a MOVED or ASK reply. MOVED also updates the slot map.
-  std::optional<RoutedCommand> follow_redirection(std::string_view error,
-                                                  const RoutedCommand& command);
+  /// One call to `run`.
+  struct Call {
+    std::span<const Command> commands;
+    const Interpret& interpret;
+    Outcomes outcomes;
+    std::vector<RoutedCommand> redirected;  // With the node that each goes to next.
+    std::vector<RoutedCommand> stranded;    // With the node that failed, or is not the right one.
+  };
 
-  /// Asks for the owners of all slots, if the slot map is stale and was not just asked for.
-  void refresh_map();
-  /// Updates the slot map from a reply to CLUSTER SLOTS. Returns false if that is no map, or empty.
-  bool update_map(const redisReply& slots, const Node& source);
-  void mark_map_stale();
-  /// Finds or adds a node, with the mutex held. An empty host means that of `source`. Returns null
-  /// for the host "?", which is how a server says that it does not know the name.
-  Node* node_at(std::string_view host, int port, const Node& source);
+  /// Sends commands that all go to one node.
+  void send_to_node(std::span<const RoutedCommand> routed, Call& call);
+  void take_reply(const RoutedCommand& command, const redisReply& reply, Call& call);
+  /// Redirects the stranded commands whose keys turn out to have another owner by now.
+  void reroute_stranded(Call& call);
 
-  const Url url_;
-  std::mutex mutex_;
-  std::deque<Node> nodes_;     // The first is the URL's. None is removed, so pointers stay valid.
-  std::vector<Node*> owners_;  // By slot.
-  bool map_stale_ = true;
-  std::chrono::steady_clock::time_point next_refresh_;
+  Topology topology_;
 };
 
 }  // namespace pagedkv::valkey

@@ -1,8 +1,10 @@
+import os
 from contextlib import ExitStack
 
 import pytest
 
-from valkey_servers import Cluster, Server
+import pagedkv
+from valkey_servers import Authority, Cluster, Server
 
 
 @pytest.fixture
@@ -24,3 +26,26 @@ def cluster(formed_cluster):
         node("FLUSHALL")
         node("CONFIG", "RESETSTAT")
     return formed_cluster
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    try:
+        pagedkv.ValkeyStore("valkeys://localhost")
+    except pagedkv.InvalidArgument as error:
+        if "needs OpenSSL" not in str(error) or os.environ.get("CI"):
+            raise
+        pytest.skip("needs a build with OpenSSL")
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture
+def tls_server(tmp_path, authority):
+    with Server(tmp_path, authority=authority) as started:
+        yield started
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as opened:
+        yield opened

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import pagedkv
+from valkey_servers import url_of
 
 
-@pytest.fixture(params=["directory", "server", "cluster"])
+@pytest.fixture(params=["directory", "server", "tls_server", "cluster"])
 def store(request, tmp_path):
     if request.param == "directory":
         return pagedkv.DirectoryStore(tmp_path / "store")
     found = request.getfixturevalue(request.param)
+    if request.param == "tls_server":
+        return pagedkv.ValkeyStore(url_of(found, prefix="app:", ttl=3600))
     return pagedkv.ValkeyStore((found if request.param == "server" else found.nodes[1]).url())
 
 

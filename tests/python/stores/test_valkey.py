@@ -1,16 +1,15 @@
 import errno
 import re
-import socket
-import threading
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 
 import pagedkv
 from binding import run_python
-from valkey_servers import PASSWORD, SLOTS, Server, eventually
+from valkey_servers import PASSWORD, SLOTS, Server, eventually, impostor, url_of
 
 KEYS = [f"key-{n}" for n in range(90)]
 VALUES = [key.encode() * 100 for key in KEYS]
@@ -19,23 +18,6 @@ VALUES = [key.encode() * 100 for key in KEYS]
 def redirections(cluster, kind):
     stats = b"".join(node("INFO", "errorstats") for node in cluster.nodes).decode()
     return sum(map(int, re.findall(rf"errorstat_{kind}:count=(\d+)", stats)))
-
-
-@contextmanager
-def impostor(answer):
-    """A server on loopback that lets `answer(connection, port)` deal with each client."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-
-        def serve():
-            with suppress(OSError):
-                while True:
-                    with listener.accept()[0] as connection, suppress(OSError):
-                        answer(connection, port)
-
-        threading.Thread(target=serve, daemon=True).start()
-        yield f"valkey://127.0.0.1:{port}"
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 def test_takes_the_user_the_password_and_the_database_from_the_url(server):
@@ -54,7 +36,6 @@ def test_takes_the_user_the_password_and_the_database_from_the_url(server):
     [
         ("http://:hunter2@127.0.0.1", "starts with neither"),
         ("hunter2", "starts with neither"),
-        ("rediss://:hunter2@127.0.0.1", "TLS"),
         ("valkey://ann:hunter2", "port"),
         ("valkey://:hunter2@", "no valid host"),
         ("valkey://:hunter2@127.0.0.1\0", "no valid host"),
@@ -62,7 +43,23 @@ def test_takes_the_user_the_password_and_the_database_from_the_url(server):
         ("valkey://:hunter2@[::1", "IPv6"),
         ("valkey://:hunter2%@127.0.0.1", "hexadecimal"),
         ("valkey://127.0.0.1/hunter2", "database"),
-        ("valkey://127.0.0.1?password=hunter2", "option"),
+        ("valkey://:hunter2@127.0.0.1,", "no valid host"),
+        ("valkey://:hunter2@127.0.0.1?expiry=1", "unknown option 'expiry'; the options are db, "),
+        ("valkey://127.0.0.1?password:hunter2", "unknown option 'password'"),
+        ("valkey://127.0.0.1?password=a&hunter2=b", "unknown option after password"),
+        ("valkey://:hunter2@127.0.0.1?prefix", "prefix without a value"),
+        ("valkey://:hunter2@127.0.0.1?prefix=a&prefix=b", "prefix twice"),
+        ("valkey://:hunter2@127.0.0.1?prefix=a@localhost", "@ in an option"),
+        ("valkey://:hunter2@127.0.0.1?ttl=0", "has a ttl"),
+        ("valkey://:hunter2@127.0.0.1?ttl=nan", "has a ttl"),
+        ("valkey://:hunter2@127.0.0.1?ssl_ca_certs=a", "ssl_ca_certs but no TLS"),
+        ("valkeys://:hunter2@127.0.0.1?ssl_cert_reqs=none", "always verified"),
+        ("valkeys://:hunter2@127.0.0.1?ssl_check_hostname=false", "always verified"),
+        ("valkeys://:hunter2@127.0.0.1?ssl_ca_certs=", "ssl_ca_certs that is empty"),
+        ("valkeys://:hunter2@127.0.0.1?ssl_keyfile=a", "without ssl_certfile"),
+        ("unix://:hunter2@socket", "no absolute path"),
+        ("unix://:hunter2@/a%00b", "no absolute path"),
+        ("unix://:hunter2@/" + "a" * 107, "path of 108 bytes"),
         ("valkey://:hunter2@127.0.0.1?timeout=0", "has a timeout"),
         ("valkey://:hunter2@127.0.0.1?timeout=1s", "has a timeout"),
         ("valkey://:hunter2\ud800@127.0.0.1", "Unicode"),
@@ -78,6 +75,29 @@ def test_refuses_a_bad_url_without_quoting_it(url, problem):
 def test_shows_where_a_url_leads():
     assert "//[::1]:6379/0>" in repr(pagedkv.ValkeyStore("valkey://[::1]/"))
     assert "//localhost:7/2>" in repr(pagedkv.ValkeyStore("valkey://:a@b/c?d@localhost:7/2"))
+    assert "//a:1,[::1]:6379/2>" in repr(pagedkv.ValkeyStore("valkey://a:1,[::1]?db=2&password=x"))
+    assert repr(pagedkv.ValkeyStore("unix:///run/a@b?password=x")).endswith(" unix:///run/a@b>")
+
+
+def test_takes_the_urls_of_unix_sockets_that_the_official_client_takes(tmp_path):
+    valkey = pytest.importorskip("valkey")
+    # A test's own folder may be too long a path for a socket.
+    with tempfile.TemporaryDirectory(suffix="@a b") as folder:
+        path = quote(f"{folder}/socket", safe="/@")
+        with Server(tmp_path, "--unixsocket", f"{folder}/socket") as server:
+            server("ACL", "SETUSER", "ann", "on", ">a b&", "~*", "+@all")
+            eventually(Path(folder, "socket").exists)
+            for url in [
+                f"unix://:{PASSWORD}@{path}?socket_timeout=30",
+                f"unix:{path}?password={PASSWORD}&db=1&socket_timeout=30",
+                f"unix://ann@{path}?db=2&password=a+b%26&socket_timeout=30",
+                f"unix://{path}?db=3&username=ann&password=a%20b%26&socket_timeout=30",
+            ]:
+                assert pagedkv.ValkeyStore(url).put(["a"], [url.encode()]) == [True]
+                with valkey.from_url(url) as client:
+                    assert client.get("a") == url.encode()
+        with pytest.raises(pagedkv.IoError, match="a b/socket: Connection refused"):
+            pagedkv.ValkeyStore(url).get(["a"])
 
 
 def test_says_why_it_was_turned_away_but_not_the_password(server, tmp_path):
@@ -150,6 +170,7 @@ def test_gives_up_on_a_server_that_trickles():
         ("-MOVED 16384 :PORT\r\n", "MOVED 16384"),
         ("-MOVED 5 ?:PORT\r\n", r"MOVED 5 \?"),  # Not this node, but one without a name.
         ("-ASK \r\n", "ASK"),
+        (":1\r\n", "answer to GET is of the wrong type"),
     ],
 )
 def test_nonsense_from_a_server_is_an_error(reply, problem):
@@ -174,6 +195,48 @@ def test_connects_anew_when_its_server_has_become_a_replica():
         with pytest.raises(pagedkv.IoError, match="READONLY"):
             store.put(["a"], [b"1"])
         assert store.put(["a"], [b"1"]) == [True]
+
+
+def test_tries_again_when_an_idle_connection_has_gone_silent():
+    connections = []
+
+    def answer(connection, _):
+        connections.append(connection)
+        while request := connection.recv(4096):
+            if b"later" not in request or len(connections) > 1:
+                connection.sendall(b":1\r\n")
+
+    with impostor(answer) as url:
+        store = pagedkv.ValkeyStore(url + "?timeout=0.5")
+        assert store.contains(["first"]) == [True]
+        time.sleep(0.6)
+        assert store.contains(["later"]) == [True]
+    assert len(connections) == 2
+
+
+def test_keeps_its_connections_alive(server):
+    store = pagedkv.ValkeyStore(server.url())
+    store.get(["a"])
+
+    def timers():  # Of established connections to the server. In proc(5), 2 is keep-alive's.
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+        return [row[5][:2] for row in rows if row[2:4] == [f"0100007F:{server.port:04X}", "01"]]
+
+    eventually(lambda: timers() == ["02"], seconds=5)
+
+
+@pytest.mark.parametrize("limit", ["proto-max-bulk-len", "client-query-buffer-limit"])
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_value_above_the_servers_limit_fails_alone(tmp_path, request, limit, tls):
+    authority = request.getfixturevalue("authority") if tls else None
+    with Server(tmp_path, f"--{limit}", "2mb", authority=authority) as server:
+        store = pagedkv.ValkeyStore(url_of(server))
+        values = [b"1", bytes(2**23), bytes(2**20), bytes(2**21 + 2**20), b"5"]
+        assert store.put(list("abcde"), values) == [True, False, True, False, True]
+        with pytest.raises(pagedkv.IoError, match=f"{2**23} bytes.*{limit}") as caught:
+            store.put(["b"], values[1:2])
+        assert caught.value.errno == errno.EMSGSIZE
+        assert store.get(list("abcde")) == [b"1", None, values[2], None, b"5"]
 
 
 def test_a_server_that_hangs_up_raises_no_signal(server):
@@ -208,6 +271,29 @@ def test_sends_each_key_straight_to_its_node(cluster):
     assert redirections(cluster, "MOVED") == 0
     assert all(cluster.owner(key)("GET", key) == key.encode() for key in keys)
     assert all(node("DBSIZE") > 10 for node in cluster.nodes)
+
+
+@pytest.mark.parametrize(("prefix", "nodes"), [("app:", 3), ("{app}", 1), ("{", 3)])
+def test_a_prefix_counts_for_a_keys_slot(cluster, prefix, nodes):
+    keys = [*KEYS, "a}b", "{a}b"]
+    store = pagedkv.ValkeyStore(url_of(cluster.nodes[0], prefix=prefix))
+    assert all(store.put(keys, [key.encode() for key in keys]))
+    assert redirections(cluster, "MOVED") == 0
+    assert all(cluster.owner(prefix + k)("GET", prefix + k) == k.encode() for k in keys[-9:])
+    assert sum(node("DBSIZE") > 0 for node in cluster.nodes) == nodes
+
+
+def test_reaches_nodes_that_lack_the_host_name_that_the_cluster_prefers(cluster):
+    for node in cluster.nodes:
+        node("CONFIG", "SET", "cluster-preferred-endpoint-type", "hostname")
+    try:
+        assert {entry[2][0] for entry in cluster.nodes[0]("CLUSTER", "SLOTS")} == {b"?"}
+        store = pagedkv.ValkeyStore(cluster.nodes[0].url())
+        assert all(store.put(KEYS, VALUES))
+        assert store.get(KEYS) == VALUES
+    finally:
+        for node in cluster.nodes:
+            node("CONFIG", "SET", "cluster-preferred-endpoint-type", "ip")
 
 
 def test_follows_a_slot_as_it_migrates(cluster):
