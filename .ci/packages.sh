@@ -60,8 +60,8 @@ use_installed() (
     -c "$ROOT/examples/quickstart.cpp" -o quickstart.o
   "$CXX" quickstart.o $flags -o quickstart
   silently ./quickstart
-  [[ $(nm --undefined-only chat quickstart) != *redis* ]] ||
-    fail "a program that uses no store needs hiredis"
+  [[ ! $(nm --undefined-only chat quickstart) =~ redis|SSL_ ]] ||
+    fail "a program that uses no store needs hiredis or OpenSSL"
 )
 
 stage_library() {

@@ -63,7 +63,7 @@ class DirectoryStore(BuiltinStore):
     Args:
         path: The directory. It is made if need be, and other files in it are left alone.
         size: The most that the entries may take, those of earlier runs included, in bytes or as
-            text such as "50GiB". The entries used longest ago make room.
+            text such as "50GiB". The entries used longest ago make room, also on a full disk.
 
     Raises:
         InvalidArgument: For a size below 8 KiB.
@@ -88,12 +88,20 @@ class ValkeyStore(BuiltinStore):
     Any threads may call it at once. No message or `repr` shows the password.
 
     Args:
-        url: `valkey://[[user]:password@]host[:port][/database][?timeout=seconds]`, or the same
-            with `redis://`. Any node stands for its cluster. `timeout`, 2 by default, is how long
-            a server may keep a call waiting.
+        url: `valkey://[[user]:password@]host[:port][,host[:port]...][/database][?options]`, the
+            same with `valkeys://` for TLS, or `unix://[[user]:password@]/path[?options]`.
+            `redis://` and `rediss://` work too. The hosts are nodes of one cluster, or a primary
+            and its replicas. The main options, joined by `&`:
+
+            - `timeout`: The seconds for which a server may keep a call waiting, 2 by default.
+            - `prefix`: Goes before every key.
+            - `ttl`: The seconds from an entry's last use until it expires.
+            - `ssl_ca_certs`: A file of the CAs to trust, in place of the system's.
+            - `ssl_certfile`, `ssl_keyfile`: The client's certificate and its key.
 
     Raises:
-        InvalidArgument: For a malformed URL, or in a build without hiredis.
+        InvalidArgument: For a malformed URL, a certificate or key that cannot be loaded, or in a
+            build without hiredis or, for TLS, without OpenSSL.
         IoError: From a call of which every key fails.
     """
 

@@ -26,6 +26,8 @@ assert (package.parent / plugin.module / "backend.py").exists()
 loaded = Path("/proc/self/maps").read_text()
 assert "/.deps/" not in loaded, loaded
 pagedkv.ValkeyStore("valkey://localhost")  # It connects only when used.
+pagedkv.ValkeyStore("valkeys://localhost")  # The build has found OpenSSL, and carries no copy.
+assert not list(package.rglob("libssl*"))
 
 credited = {file.parent.name for file in wheel.files if "licenses" in file.parts}
 needed = {"licenses", "nanobind", "robin_map", *sys.argv[1:]}

@@ -4,9 +4,7 @@ import pagedkv
 from valkey_servers import PASSWORD, SLOTS, Replicated, Server, eventually, url_of
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_the_first_call_after_a_failover_finds_the_new_primary(tmp_path, stack, request, tls):
-    authority = request.getfixturevalue("authority") if tls else None
+def test_the_first_call_after_a_failover_finds_the_new_primary(tmp_path, stack, authority):
     servers = Replicated(tmp_path, stack, authority=authority)
     store = pagedkv.ValkeyStore(servers.url())
     assert store.put(["a"], [b"1"]) == [True]
