@@ -71,7 +71,11 @@ class Backend {
   virtual void export_state(size_t state, int64_t snapshot, std::byte* to) = 0;
   virtual void import_state(size_t state, int64_t snapshot, const std::byte* from) = 0;
 
-  /// The bytes at these addresses are no longer needed.
+  /// Copies whole pages, which no other call is using. It is called with the cache's lock held, so
+  /// it uses no executor and waits for no device.
+  virtual void move_pages(std::span<const PageMove> moves) = 0;
+
+  /// The bytes at these addresses are no longer needed. It is called without the cache's lock.
   virtual void discard(Range addresses) = 0;
 };
 

@@ -141,6 +141,7 @@ CacheImpl::CacheImpl(const CacheOptions& options)
     }
     backend = cpu::make_backend(model, capacity, executor, spill);
   }
+  manager.pool().set_mover([this](std::span<const PageMove> moves) { backend->move_pages(moves); });
   context.emplace(TransferContext{mutex, manager, *backend, *executor, identity,
                                   [this](PendingLoad& load) { return reserve(load); }});
   if (!options.stores.empty()) stores.emplace(*context, options.stores);
@@ -245,9 +246,9 @@ void Cache::drop_cached() {
   cache.shrink_spill();
   auto lock = cache.lock("drop_cached");
   if (cache.stores) cache.stores->queue().make_room(lock, 0, false);
-  for (const Range unused : cache.manager.pool().drop_cached()) {
-    if (!cache.is_external()) cache.backend->discard(unused);
-  }
+  cache.manager.pool().drop_cached();
+  lock.unlock();
+  if (!cache.is_external()) cache.discard_empty_slabs();
 }
 
 Stats Cache::stats() const {

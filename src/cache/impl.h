@@ -33,25 +33,30 @@ struct CacheImpl {
   void check_process(std::string_view call) const;
   [[nodiscard]] std::unique_lock<std::mutex> lock(std::string_view call);
 
-  /// Returns the lock once the spill file is large enough for the pages of each kind that
-  /// `count(lock)` asks for. The file grows outside the lock, after which `count` is called again.
+  /// Returns the lock once the pool can hand out the pages of each kind that `count(lock)` asks
+  /// for, if they fit. Outside the lock it grows the spill file, or waits for slabs that are being
+  /// discarded, and then calls `count` again.
   /// Errors: IoError if the file cannot grow.
   template <class Count>
   [[nodiscard]] std::unique_lock<std::mutex> lock_for_pages(std::string_view call,
                                                             const Count& count) {
-    std::unique_lock resizing(spill_mutex, std::defer_lock);
+    std::unique_lock resizing(resize_mutex, std::defer_lock);
     auto locked = lock(call);
-    while (const int64_t bytes = manager.pool().spill_file_needed(count(locked))) {
+    while (true) {
+      const std::span<const int64_t> counts = count(locked);
+      const int64_t bytes = manager.pool().spill_file_needed(counts);
+      if (bytes == 0 && !manager.pool().needs_withheld(counts)) return locked;
       locked.unlock();
-      if (!resizing) resizing.lock();  // It stays locked, so that the file cannot shrink again.
-      grow_spill(bytes);
+      if (!resizing) resizing.lock();  // It stays locked, so that nothing is given back again.
+      if (bytes > 0) grow_spill(bytes);
       locked.lock();
     }
-    return locked;
   }
-  /// Needs `spill_mutex`.
+  /// Needs `resize_mutex`.
   void grow_spill(int64_t bytes);
   void shrink_spill();
+  /// Gives the memory of empty slabs back to the system. Call it without the lock.
+  void discard_empty_slabs();
 
   /// See `TransferContext::reserve`.
   bool reserve(PendingLoad& load);
@@ -69,10 +74,12 @@ struct CacheImpl {
   const Device device;  // Of the tensors that steps take.
   const Model model;
   // The cache's lock. It guards `manager`, `stores`, the two counters and every `SequencePages`. It
-  // is never held during kernels or I/O. The other members do not change after construction.
+  // is never held during a step's kernels or I/O. The other members do not change after
+  // construction.
   std::mutex mutex;
   PageManager manager;
-  std::mutex spill_mutex;  // Guards the size of `spill_file`. Taken before `mutex`.
+  // Held while `spill_file` changes size or slabs are discarded. Taken before `mutex`.
+  std::mutex resize_mutex;
   std::optional<SpillFile> spill_file;
   const Metadata identity;
   std::shared_ptr<Executor> executor;

@@ -1,5 +1,6 @@
 # invariants.cpp is not part of the library: tests/CMakeLists.txt builds it for the tests.
 pagedkv_add_sources(
+  compaction.cpp
   eviction.cpp
   holder.cpp
   page_manager.cpp

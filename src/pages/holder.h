@@ -6,8 +6,8 @@
 
 namespace pagedkv {
 
-/// Keeps an object on one of the `PageManager`'s circular lists, through which the invariant
-/// checker finds every reference. Joining, moving and leaving need the cache's lock.
+/// Keeps an object on one of the `PageManager`'s circular lists, through which compaction and the
+/// invariant checker find every reference. Joining, moving and leaving need the cache's lock.
 class HolderLink {
  public:
   HolderLink() = default;
@@ -17,9 +17,15 @@ class HolderLink {
   /// Call it once, with the head of a list.
   void link_after(HolderLink& other) noexcept;
 
- private:
-  friend class InvariantChecker;
+  /// Calls `visit` with each member of the list that this is the head of. All must be `Holder`s.
+  template <class Holder, class Visit>
+  void for_each(const Visit& visit) const {
+    for (const HolderLink* link = next_; link != this; link = link->next_) {
+      visit(static_cast<const Holder&>(*link));
+    }
+  }
 
+ private:
   void unlink() noexcept;
 
   HolderLink* previous_ = this;

@@ -31,9 +31,9 @@ void expect_count(const char* invariant, const char* what, int64_t recorded, int
 void InvariantChecker::check(const PageManager& manager,
                              std::span<const Cursor* const> other_cursors) {
   InvariantChecker checker(manager);
-  for_each<SequencePages>(manager.sequences_,
-                          [&](const SequencePages& sequence) { checker.count_sequence(sequence); });
-  for_each<PinnedPages>(manager.pins_, [&](const PinnedPages& pinned) {
+  manager.sequences_.for_each<SequencePages>(
+      [&](const SequencePages& sequence) { checker.count_sequence(sequence); });
+  manager.pins_.for_each<PinnedPages>([&](const PinnedPages& pinned) {
     for (const GroupTable::Entry& entry : pinned.table.entries) ++checker.tally(*entry.page).refs;
   });
   for (const Cursor* cursor : other_cursors) checker.count_cursor(*cursor);
@@ -64,7 +64,11 @@ InvariantChecker::Tally& InvariantChecker::tally(const Page& page) {
   const size_t number = spilled ? (slab.address - pool_.spill_.address()) / pool_.slab_bytes_ +
                                       pool_.memory_.slabs_.size()
                                 : slab.address / pool_.slab_bytes_;
-  return tallies_.at(first_tally_.at(number) + (&page - slab.pages.data()));
+  const auto place =
+      static_cast<size_t>((page.address() - slab.address) / pool_.memory_.page_bytes(slab.kind));
+  expect_of(page, place < slab.pages.size() && slab.pages[place].get() == &page, "Slabs",
+            "is not at its place in its slab");
+  return tallies_.at(first_tally_.at(number) + place);
 }
 
 // Checking each backward link also ends the walk if the list runs in a circle.
@@ -78,13 +82,6 @@ void InvariantChecker::for_each(const IntrusiveList<Item>& list, const char* nam
     previous = item;
   }
   expect(list.back_ == previous, "States", name, " has a broken end");
-}
-
-template <class Holder, class Visit>
-void InvariantChecker::for_each(const HolderLink& head, const Visit& visit) {
-  for (const HolderLink* link = head.next_; link != &head; link = link->next_) {
-    visit(static_cast<const Holder&>(*link));
-  }
 }
 
 // A null reference is a page that a pending load has yet to take.
@@ -304,6 +301,7 @@ int64_t InvariantChecker::check_region(const Region& region) {
   int64_t address = region.address();
   std::vector<const Slab*> empty;
   std::vector<int64_t> available(region.kinds_.size());
+  std::vector<int64_t> live_of_kind(region.kinds_.size());
   for (const Slab& slab : region.slabs_) {
     const Region::Kind& kind = region.kinds_[slab.kind];
     expect_count("Slabs", "a slab's address", slab.address, address);
@@ -315,9 +313,10 @@ int64_t InvariantChecker::check_region(const Region& region) {
       ++free;
     });
     int64_t live = 0;
-    for (const Page& page : slab.pages) {
+    for (int64_t place = 0; place < std::ssize(slab.pages); ++place) {
+      const Page& page = *slab.pages[place];
       expect_count("Slabs", "a page's address", page.address(),
-                   slab.address + (&page - slab.pages.data()) * kind.page_bytes);
+                   slab.address + place * kind.page_bytes);
       check_page(page, &region == &pool_.spill_);
       live += page.refs() > 0 ? 1 : 0;
     }
@@ -333,6 +332,7 @@ int64_t InvariantChecker::check_region(const Region& region) {
     used_bytes += live * kind.page_bytes;
     cached_bytes += (occupied - live) * kind.page_bytes;
     live_slabs += live > 0 ? 1 : 0;
+    live_of_kind[slab.kind] += live > 0 ? 1 : 0;
     available[slab.kind] += live > 0 ? kind.per_slab - live : 0;
   }
   expect_count("Slabs", "used_bytes", region.used_bytes_, used_bytes);
@@ -342,6 +342,7 @@ int64_t InvariantChecker::check_region(const Region& region) {
   for (size_t i = 0; i < region.kinds_.size(); ++i) {
     const Region::Kind& kind = region.kinds_[i];
     expect_count("Slabs", "a kind's count of available pages", kind.available, available[i]);
+    expect_count("Slabs", "a kind's count of live slabs", kind.live_slabs, live_of_kind[i]);
     for (const auto* list : {&kind.live_with_room, &kind.idle_with_room}) {
       for_each(*list, "a list of slabs", [&](const Slab& slab) {
         expect(slab.list == list, "Slabs", "the slab at ", slab.address, " is on the wrong list");
@@ -354,6 +355,8 @@ int64_t InvariantChecker::check_region(const Region& region) {
   expect(region.order_ != Region::Order::kLowest ||
              std::ranges::is_heap(recorded, std::greater(), &Slab::address),
          "Slabs", "the empty slabs are not a heap");
+  expect(region.withheld_ <= std::ssize(recorded), "Slabs",
+         "more slabs are withheld than are empty");
   std::ranges::sort(recorded, {}, &Slab::address);
   expect(recorded == empty, "Slabs", "the list of empty slabs is not that of the empty slabs");
   return cached_bytes;

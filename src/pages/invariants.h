@@ -9,6 +9,10 @@
 // a pending load or save), in the `PendingAppend` of an open step, or in a `PinnedPages` (a read,
 // or the write queue). The prefix index holds none.
 //
+// Pins. A page is pinned while a `PinnedPages` has it, or a sequence that is in an open step or
+// `in_transfer`, or that step. Only those use addresses outside the lock, and only pages that are
+// not pinned change their address.
+//
 // Tables. A table has exactly the pages that hold something of its `held` positions, in order.
 //
 // Slots. Every slot that a sequence or the index sees lies below the page's `filled`, and no held
@@ -28,8 +32,9 @@
 // Eviction. Each queue is in the order in which its pages were cached.
 //
 // Slabs. A slab is on the empty list if all its pages are free, else on one of its kind's lists if
-// some are, else on none. The spill file covers every slab of the spill region. The counts of each
-// slab, kind and region, and the totals of bytes, are the sums over their pages.
+// some are, else on none. Withheld slabs are empty. The spill file covers every slab of the spill
+// region. The counts of each slab, kind and region, and the totals of bytes, are the sums over
+// their pages.
 #pragma once
 
 #include <cstdint>
@@ -68,8 +73,6 @@ class InvariantChecker {
   Tally& tally(const Page& page);
   template <class Item, class Visit>
   static void for_each(const IntrusiveList<Item>& list, const char* name, const Visit& visit);
-  template <class Holder, class Visit>
-  static void for_each(const HolderLink& head, const Visit& visit);
 
   void count_sequence(const SequencePages& sequence);
   void count_table(const SequencePages& sequence, size_t group);

@@ -1,7 +1,8 @@
 // A page, and references to it. pages/invariants.h lists the rules that its fields obey.
 //
 // The fields are grouped by owner, and only the owner can write them. The cache's mutex guards all
-// of them except the address, which stays the same for as long as the page has a reference.
+// of them. Compaction may change a page's address unless the page is pinned (pages/invariants.h),
+// so only the address of a pinned page may be used outside the lock.
 #pragma once
 
 #include <cstdint>

@@ -6,6 +6,7 @@
 
 #include "base/best_effort.h"
 #include "base/check.h"
+#include "pages/transaction.h"
 
 namespace pagedkv {
 namespace {
@@ -33,7 +34,9 @@ bool last_page_unused(const GroupTable& table, int64_t page_size) {
 PageManager::PageManager(const Model& model, int64_t memory, int64_t rewind, int64_t spill)
     : model_(model),
       rewind_(std::min(rewind, kEndless)),
-      pool_(page_sizes(model), memory, spill, [this](Page* page) { index_.remove(page); }),
+      pool_(
+          page_sizes(model), memory, spill, [this](Page* page) { index_.remove(page); },
+          [this] { return pinned_slabs(); }),
       index_(model, rewind_, pool_) {}
 
 SequencePages PageManager::open(const std::string& scope, std::span<const Token> prompt) {
@@ -71,6 +74,26 @@ PinnedPages PageManager::new_pins() noexcept {
   PinnedPages pinned;
   pinned.link_after(pins_);
   return pinned;
+}
+
+Pool::SlabSet PageManager::pinned_slabs() const {
+  Pool::SlabSet slabs;
+  const auto add = [&](const PageRef& page) {
+    if (page) slabs.insert(&page->slab());  // A pending load may have yet to take it.
+  };
+  const auto add_entries = [&](const auto& entries) {
+    for (const auto& entry : entries) add(entry.page);
+  };
+  pins_.for_each<PinnedPages>([&](const PinnedPages& pins) { add_entries(pins.table.entries); });
+  sequences_.for_each<SequencePages>([&](const SequencePages& sequence) {
+    if (sequence.pending == nullptr && !sequence.in_transfer) return;
+    for (const GroupTable& table : sequence.tables) add_entries(table.entries);
+    add_entries(sequence.snapshots);
+    if (sequence.pending == nullptr) return;
+    for (const auto& pages : sequence.pending->pages) std::ranges::for_each(pages, add);
+    std::ranges::for_each(sequence.pending->snapshots, add);
+  });
+  return slabs;
 }
 
 void PageManager::truncate(SequencePages& sequence, int64_t length) {

@@ -44,6 +44,7 @@ class PageManager {
  private:
   friend class InvariantChecker;
 
+  [[nodiscard]] Pool::SlabSet pinned_slabs() const;
   void offer_before_release(SequencePages& sequence, int64_t position);
   void release_from(SequencePages& sequence, int64_t length) noexcept;
   /// `rest` is what `table` holds without `positions`.

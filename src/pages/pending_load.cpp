@@ -23,6 +23,7 @@ Outline outline_of(const SequencePages& sequence) {
 PendingLoad::PendingLoad(PageManager& manager, const Outline& outline, bool share)
     : manager_(manager), sequence_(manager.open(outline.scope, {})) {
   const int64_t page_size = manager.model().page_size;
+  sequence_.in_transfer = true;
   sequence_.bidirectional = outline.bidirectional;
   manager.index().extend(sequence_, outline.tokens);  // This adds only the ids, as it has no pages.
   sequence_.length = outline.length;
@@ -90,6 +91,7 @@ SequencePages PendingLoad::finish() {
   manager_.index().offer_pages(sequence_, 0);
   manager_.index().offer_snapshot(sequence_);
   manager_.release_passed(sequence_);
+  sequence_.in_transfer = false;
   return std::move(sequence_);
 }
 

@@ -1,6 +1,8 @@
 #include "pages/pool.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <iterator>
 #include <utility>
 
@@ -36,6 +38,12 @@ int64_t choose_slab_bytes(std::span<const int64_t> page_bytes, int64_t memory) {
   return best;
 }
 
+std::string whole_number(double value) {
+  std::array<char, 64> digits{};
+  char* end = digits.data() + digits.size();
+  return {digits.data(), std::to_chars(digits.data(), end, value, std::chars_format::fixed, 0).ptr};
+}
+
 }  // namespace
 
 void PageRef::on_first_reference(Page* page) noexcept { page->slab().pool->make_live(page); }
@@ -43,8 +51,9 @@ void PageRef::on_first_reference(Page* page) noexcept { page->slab().pool->make_
 void PageRef::on_last_reference(Page* page) noexcept { page->slab().pool->retire(page); }
 
 Pool::Pool(std::span<const int64_t> page_bytes, int64_t memory, int64_t spill,
-           std::function<void(Page*)> unindex)
+           std::function<void(Page*)> unindex, std::function<SlabSet()> pinned_slabs)
     : unindex_(std::move(unindex)),
+      pinned_slabs_(std::move(pinned_slabs)),
       slab_bytes_(choose_slab_bytes(page_bytes, memory)),
       memory_(*this, page_bytes, slab_bytes_, 0, memory, Region::Order::kLatest),
       spill_(*this, page_bytes, slab_bytes_,
@@ -58,22 +67,63 @@ Pool::Pool(std::span<const int64_t> page_bytes, int64_t memory, int64_t spill,
           " bytes, too little for a page; give ", slab_bytes_, " or more");
 }
 
-bool Pool::fits(std::span<const int64_t> counts) const {
-  int64_t slabs = 0;
-  for (size_t kind = 0; kind < counts.size(); ++kind) {
-    slabs += spill_.slabs_needed(kind, counts[kind] - memory_.available_pages(kind));
-  }
-  return slabs <= memory_.idle_slabs() + spill_.idle_slabs();
-}
-
-std::vector<int64_t> Pool::spilled_share(std::span<const int64_t> counts) const {
+std::vector<int64_t> Pool::past_live_slabs(std::span<const int64_t> counts) const {
   std::vector<int64_t> rest(counts.size());
   for (size_t kind = 0; kind < counts.size(); ++kind) {
     rest[kind] = std::max<int64_t>(0, counts[kind] - memory_.available_pages(kind));
   }
+  return rest;
+}
+
+int64_t Pool::slabs_short(std::span<const int64_t> counts) const {
+  int64_t slabs = 0;
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    slabs += spill_.slabs_needed(kind, counts[kind] - memory_.available_pages(kind));
+  }
+  return slabs - memory_.idle_slabs() - spill_.idle_slabs();
+}
+
+bool Pool::fits(std::span<const int64_t> counts) const {
+  const int64_t missing = slabs_short(counts);
+  return missing <= 0 || missing <= compaction_gain(memory_, counts) +
+                                        compaction_gain(spill_, past_live_slabs(counts));
+}
+
+std::string Pool::describe_shortage(std::span<const int64_t> counts) const {
+  const std::vector<int64_t> rest = past_live_slabs(counts);
+  double needed = 0;  // It may be beyond any integer.
+  int64_t spare = 0;
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    needed += static_cast<double>(counts[kind]) * static_cast<double>(memory_.page_bytes(kind));
+    spare += memory_.spare_slabs(kind, counts[kind]) + spill_.spare_slabs(kind, rest[kind]);
+  }
+  const int64_t spill_free = spill_.capacity() - spill_.used_bytes();
+  std::string text = concat(whole_number(needed), " bytes, and live sequences hold ",
+                            memory_.used_bytes(), " of ", memory_.capacity(), " bytes");
+  if (spill_.capacity() > 0) {
+    text += concat(" and ", spill_.used_bytes(), " of the ", spill_.capacity(), " that may spill");
+  }
+  text += concat(", with ", free_bytes() + spill_free, " free and ", cached_bytes_, " cached");
+  if (needed > static_cast<double>(free_bytes() + cached_bytes_ + spill_free)) return text;
+  text += concat(
+      ". That would be enough, but it is tied up in partly used slabs, each of which "
+      "gives its ",
+      slab_bytes_, " bytes to one kind of page");
+  if (slabs_short(counts) > spare) return text;
+  return text +
+         ". They cannot be compacted while an open step, a read or a record uses their "
+         "pages, so try again once that has ended";
+}
+
+bool Pool::needs_withheld(std::span<const int64_t> counts) const {
+  const int64_t withheld = memory_.withheld_slabs();
+  return withheld > 0 && memory_.slabs_needed(counts) > memory_.idle_slabs() - withheld;
+}
+
+std::vector<int64_t> Pool::spilled_share(std::span<const int64_t> counts, int64_t idle) const {
+  std::vector<int64_t> rest = past_live_slabs(counts);
   // Memory's idle slabs go first to the kinds that would otherwise need a new slab in the spill
   // region, as `fits` assumes, and then to any kind.
-  int64_t idle = memory_.idle_slabs();
   for (const bool first_round : {true, false}) {
     for (size_t kind = 0; kind < counts.size(); ++kind) {
       const int64_t per_slab = memory_.pages_per_slab(kind);
@@ -88,14 +138,20 @@ std::vector<int64_t> Pool::spilled_share(std::span<const int64_t> counts) const 
 
 int64_t Pool::spill_file_needed(std::span<const int64_t> counts) const {
   if (spill_.capacity() == 0 || memory_.fits(counts) || !fits(counts)) return 0;
-  const int64_t slabs = spill_.live_slabs() + spill_.slabs_needed(spilled_share(counts));
-  return slabs * slab_bytes_ > spill_file_bytes_ ? slabs * slab_bytes_ : 0;
+  const int64_t idle = memory_.idle_slabs() + compaction_gain(memory_, counts);
+  const int64_t slabs = spill_.live_slabs() + spill_.slabs_needed(spilled_share(counts, idle));
+  const int64_t bytes =
+      std::min(slabs * slab_bytes_, spill_.capacity());  // Compaction does the rest.
+  return bytes > spill_file_bytes_ ? bytes : 0;
 }
 
 std::vector<std::vector<PageRef>> Pool::take(std::span<const int64_t> counts) {
   std::vector<int64_t> in_memory(counts.begin(), counts.end());
+  compact(memory_, counts);
   if (memory_.fits(counts)) return take_from(memory_, std::move(in_memory));
-  std::vector<std::vector<PageRef>> taken = take_from(spill_, spilled_share(counts));
+  std::vector<int64_t> spilled = spilled_share(counts, memory_.idle_slabs());
+  compact(spill_, spilled);
+  std::vector<std::vector<PageRef>> taken = take_from(spill_, std::move(spilled));
   for (size_t kind = 0; kind < counts.size(); ++kind) {
     in_memory[kind] -= std::ssize(taken[kind]);
     taken[kind].reserve(counts[kind]);
@@ -114,24 +170,29 @@ std::vector<std::vector<PageRef>> Pool::take_from(Region& region, std::vector<in
   std::vector<std::vector<PageRef>> taken(counts.size());
   for (size_t kind = 0; kind < counts.size(); ++kind) {
     taken[kind].reserve(counts[kind]);
-    while (counts[kind] > 0) {
+    for (; counts[kind] > 0; --counts[kind]) {
       // A kind that can do without another slab must not take one that a later kind needs.
-      const bool may_use_idle_slab = region.slabs_needed(kind, counts[kind]) > 0 ||
-                                     region.slabs_needed(counts) < region.idle_slabs();
-      if (Page* page = region.allocate(kind, may_use_idle_slab)) {
-        page->slots = {};
-        taken[kind].emplace_back(page);
-        --counts[kind];
-        continue;
-      }
-      // The pages fit, so cached ones are in the way. That happens only in memory.
-      Page* victim = eviction_.victim();
-      eviction_.remember(*victim);
-      ++evicted_pages_;
-      discard(victim);
+      const bool may_use_idle_slab =
+          region.slabs_needed(kind, counts[kind]) > 0 ||
+          region.slabs_needed(counts) < region.idle_slabs() - region.withheld_slabs();
+      taken[kind].push_back(allocate(region, kind, may_use_idle_slab));
     }
   }
   return taken;
+}
+
+PageRef Pool::allocate(Region& region, size_t kind, bool may_use_idle_slab) {
+  while (true) {
+    if (Page* page = region.allocate(kind, may_use_idle_slab)) {
+      page->slots = {};
+      return PageRef(page);
+    }
+    // The page fits, so cached ones are in the way. That happens only in memory.
+    Page* victim = eviction_.victim();
+    eviction_.remember(*victim);
+    ++evicted_pages_;
+    discard(victim);
+  }
 }
 
 void Pool::make_live(Page* page) noexcept {
@@ -169,10 +230,9 @@ void Pool::discard(Page* page) noexcept {
   free_cached(page);
 }
 
-std::vector<Range> Pool::drop_cached() {
+void Pool::drop_cached() {
   while (Page* page = eviction_.victim()) discard(page);
   eviction_.forget_evicted();
-  return memory_.empty_ranges();
 }
 
 bool Pool::may_evict(double bytes) const {

@@ -1,6 +1,8 @@
 #include "pages/region.h"
 
 #include <algorithm>
+#include <iterator>
+#include <utility>
 
 #include "base/check.h"
 
@@ -35,6 +37,10 @@ int64_t Region::slabs_needed(std::span<const int64_t> counts) const {
   return slabs;
 }
 
+int64_t Region::spare_slabs(size_t kind, int64_t count) const {
+  return std::max<int64_t>(0, kinds_[kind].available - count) / kinds_[kind].per_slab;
+}
+
 Page* Region::allocate(size_t kind, bool may_use_idle_slab) {
   Slab* slab = kinds_[kind].live_with_room.front();
   if (slab == nullptr && may_use_idle_slab) {
@@ -49,7 +55,7 @@ Page* Region::allocate(size_t kind, bool may_use_idle_slab) {
 }
 
 Slab* Region::take_empty_slab(size_t kind) {
-  if (empty_.empty()) {
+  if (std::ssize(empty_) == withheld_) {
     if (std::ssize(slabs_) == slab_count_) return nullptr;
     // Reserve room for every slab, so that `deallocate` never allocates.
     if (empty_.capacity() <= slabs_.size()) empty_.reserve(2 * slabs_.size() + 1);
@@ -67,15 +73,21 @@ Slab* Region::take_empty_slab(size_t kind) {
 }
 
 void Region::format(Slab& slab, size_t kind) {
-  slab.pages.resize(kinds_[kind].per_slab);
+  // What can throw comes before the first change.
+  const auto count = static_cast<size_t>(kinds_[kind].per_slab);
+  std::vector<std::unique_ptr<Page>> added(count - std::min(count, slab.pages.size()));
+  for (std::unique_ptr<Page>& page : added) page = std::make_unique<Page>();
+  slab.pages.reserve(count);
+  std::ranges::move(added, std::back_inserter(slab.pages));
+  slab.pages.resize(count);
   slab.kind = kind;
   slab.free = {};
   int64_t address = slab.address;
-  for (Page& page : slab.pages) {
-    page.slab_ = &slab;
-    page.address_ = address;
+  for (const std::unique_ptr<Page>& page : slab.pages) {
+    page->slab_ = &slab;
+    page->address_ = address;
     address += kinds_[kind].page_bytes;
-    slab.free.push_back(&page);
+    slab.free.push_back(page.get());
   }
 }
 
@@ -88,6 +100,7 @@ void Region::count_live(Page* page, int64_t change) noexcept {
   kind.available -= change;
   if (was_live != (slab->live > 0)) {
     live_slabs_ += change;
+    kind.live_slabs += change;
     kind.available += change * kind.per_slab;
   }
   relist(slab);
@@ -113,13 +126,24 @@ void Region::relist(Slab* slab) noexcept {
   slab->list = list;
 }
 
-std::vector<Range> Region::empty_ranges() const {
+void Region::swap_places(Page* a, Page* b) noexcept {
+  const int64_t page_bytes = kinds_[a->slab_->kind].page_bytes;
+  const auto place_of = [&](const Page* page) -> std::unique_ptr<Page>& {
+    return page->slab_->pages[(page->address_ - page->slab_->address) / page_bytes];
+  };
+  place_of(a).swap(place_of(b));
+  std::swap(a->slab_, b->slab_);
+  std::swap(a->address_, b->address_);
+}
+
+std::vector<Range> Region::withhold_empty_slabs() {
   std::vector<Range> ranges;
   for (const Slab& slab : slabs_) {
     if (slab.occupied > 0) continue;
     if (ranges.empty() || ranges.back().stop != slab.address) ranges.push_back({slab.address, 0});
     ranges.back().stop = slab.address + slab_bytes_;
   }
+  withheld_ = std::ssize(empty_);
   return ranges;
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -25,7 +26,8 @@ struct Slab : ListLinks<Slab> {
   int64_t occupied = 0;  // The pages that are live or cached.
   IntrusiveList<Page> free;
   IntrusiveList<Slab>* list = nullptr;  // The list that the slab is on, if any.
-  std::vector<Page> pages;
+  // In order of address. A page that moves joins another slab, and pointers to it stay valid.
+  std::vector<std::unique_ptr<Page>> pages;
 };
 
 class Region {
@@ -48,6 +50,8 @@ class Region {
   [[nodiscard]] bool fits(std::span<const int64_t> counts) const {
     return slabs_needed(counts) <= idle_slabs();
   }
+  /// The live slabs that a kind could do without, and still have room for `count` more pages.
+  [[nodiscard]] int64_t spare_slabs(size_t kind, int64_t count) const;
 
   /// Takes a page off a free list, or returns null if none is free. The caller must give the page
   /// its first reference at once.
@@ -56,15 +60,26 @@ class Region {
   void count_live(Page* page, int64_t change) noexcept;
   void deallocate(Page* page) noexcept;
 
-  /// The addresses of the slabs that have been used and are empty now.
-  [[nodiscard]] std::vector<Range> empty_ranges() const;
+  /// Gives each of two live pages of one kind the other's place.
+  void swap_places(Page* a, Page* b) noexcept;
+
+  /// Hands out none of the slabs that are empty now until `end_withholding`, and returns their
+  /// addresses. They still count as idle. Only for `Order::kLatest`.
+  std::vector<Range> withhold_empty_slabs();
+  void end_withholding() noexcept { withheld_ = 0; }
+  [[nodiscard]] int64_t withheld_slabs() const { return withheld_; }
   /// Forgets the empty slabs at the end. Returns the bytes up to the end of the last other slab.
   int64_t trim();
 
   [[nodiscard]] int64_t address() const { return address_; }
   [[nodiscard]] int64_t capacity() const { return slab_count_ * slab_bytes_; }
+  [[nodiscard]] bool contains(int64_t address) const {
+    return address >= address_ && address < address_ + capacity();
+  }
   [[nodiscard]] int64_t used_bytes() const { return used_bytes_; }
+  [[nodiscard]] const std::deque<Slab>& slabs() const { return slabs_; }
   [[nodiscard]] int64_t live_slabs() const { return live_slabs_; }
+  [[nodiscard]] int64_t live_slabs(size_t kind) const { return kinds_[kind].live_slabs; }
   [[nodiscard]] int64_t idle_slabs() const { return slab_count_ - live_slabs_; }
   [[nodiscard]] int64_t page_bytes(size_t kind) const { return kinds_[kind].page_bytes; }
   [[nodiscard]] int64_t pages_per_slab(size_t kind) const { return kinds_[kind].per_slab; }
@@ -78,6 +93,7 @@ class Region {
     int64_t page_bytes = 0;
     int64_t per_slab = 0;
     int64_t available = 0;
+    int64_t live_slabs = 0;
     // Slabs with a free page. Live ones fill first, so that idle ones can go to another kind.
     IntrusiveList<Slab> live_with_room;
     IntrusiveList<Slab> idle_with_room;
@@ -95,6 +111,7 @@ class Region {
   std::vector<Kind> kinds_;
   std::deque<Slab> slabs_;    // Grows with use, lowest address first.
   std::vector<Slab*> empty_;  // A stack for kLatest, and a heap for kLowest.
+  int64_t withheld_ = 0;      // The slabs at the bottom of that stack that cannot be used yet.
   int64_t live_slabs_ = 0;
   int64_t used_bytes_ = 0;
 };

@@ -77,6 +77,7 @@ struct SequencePages : HolderLink {
   BidirectionalRanges bidirectional;
   Cursor cursor;                           // At the end of the tokens that can be reused.
   const PendingAppend* pending = nullptr;  // Set while the sequence is in an open step.
+  bool in_transfer = false;  // Set while a record is written from its pages, or read into them.
 };
 
 /// Pages that must keep their contents while they are read outside the cache's lock.

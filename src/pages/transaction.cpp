@@ -1,7 +1,7 @@
 #include "pages/transaction.h"
 
 #include <algorithm>
-#include <string>
+#include <numeric>
 #include <unordered_set>
 #include <utility>
 
@@ -67,21 +67,9 @@ void reserve_entries(const PendingAppend& append) {
 }
 
 [[noreturn]] void out_of_pages(PageManager& manager, std::span<const int64_t> counts) {
-  const Region& memory = manager.pool().memory();
-  const Region& spill = manager.pool().spill();
-  const std::string spilled =
-      spill.capacity() == 0
-          ? ""
-          : concat(" and ", spill.used_bytes(), " of the ", spill.capacity(), " that may spill");
-  int64_t pages = 0;
-  double bytes = 0;
-  for (size_t kind = 0; kind < counts.size(); ++kind) {
-    pages += counts[kind];
-    bytes += static_cast<double>(counts[kind]) * static_cast<double>(memory.page_bytes(kind));
-  }
-  fail<OutOfPages>("step: out of pages: the batch needs ", pages, " more (", bytes / (1 << 20),
-                   " MiB), and live sequences hold ", memory.used_bytes(), " of ",
-                   memory.capacity(), " bytes", spilled,
+  fail<OutOfPages>("step: out of pages: the batch needs ",
+                   std::reduce(counts.begin(), counts.end()), " more, of ",
+                   manager.pool().describe_shortage(counts),
                    "; close sequences, step fewer tokens or raise memory");
 }
 

@@ -23,6 +23,13 @@ struct PageCopy {
   int64_t slots = 0;
 };
 
+/// A whole page or snapshot that gets another address.
+struct PageMove {
+  int64_t from = 0;
+  int64_t to = 0;
+  int64_t bytes = 0;
+};
+
 /// One token, for every layer of the group. Moves run in order.
 struct SlotMove {
   size_t group = 0;

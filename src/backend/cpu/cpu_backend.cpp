@@ -77,6 +77,12 @@ class CpuBackend final : public Backend {
     std::memcpy(context_.memory + snapshot + spec.offset, from, spec.bytes);
   }
 
+  void move_pages(std::span<const PageMove> moves) override {
+    for (const PageMove& move : moves) {
+      std::memcpy(context_.memory + move.to, context_.memory + move.from, move.bytes);
+    }
+  }
+
   void discard(Range addresses) override { arena_.discard(addresses); }
 
  private:

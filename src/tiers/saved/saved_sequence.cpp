@@ -198,10 +198,9 @@ void try_load(const TransferContext& context, const RecordReader& record, const 
   if (may_evict) record.verify();
   if (!context.reserve(*load)) {
     lock.lock();
-    const Region& memory = context.manager.pool().memory();
-    fail<OutOfPages>("load: out of pages: the record needs ", load->missing_bytes(),
-                     " more bytes, and live sequences hold ", memory.used_bytes(), " of ",
-                     memory.capacity(), "; close sequences or raise memory");
+    fail<OutOfPages>("load: out of pages: the record needs ",
+                     context.manager.pool().describe_shortage(load->missing()),
+                     "; close sequences or raise memory");
   }
   if (!fill(context, record, *load)) return;
   lock.lock();
@@ -210,9 +209,10 @@ void try_load(const TransferContext& context, const RecordReader& record, const 
 
 }  // namespace
 
-void save_sequence(const TransferContext& context, const SequencePages& sequence,
+void save_sequence(const TransferContext& context, SequencePages& sequence,
                    const std::filesystem::path& path) {
   std::unique_lock lock(context.mutex);
+  sequence.in_transfer = true;
   const Outline outline = outline_of(sequence);
   lock.unlock();
   write_sequence(context, sequence, outline, path);

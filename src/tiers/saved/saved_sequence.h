@@ -10,7 +10,7 @@
 namespace pagedkv {
 
 /// `sequence` must not change during the call, so pass a fork. Errors: IoError.
-void save_sequence(const TransferContext& context, const SequencePages& sequence,
+void save_sequence(const TransferContext& context, SequencePages& sequence,
                    const std::filesystem::path& path);
 
 /// Sets `result`, which it does under the lock. Errors: IoError, BadRecord, OutOfPages.

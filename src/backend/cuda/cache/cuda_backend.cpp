@@ -133,6 +133,18 @@ class CudaBackend final : public Backend {
     transfer.wait();
   }
 
+  void move_pages(std::span<const PageMove> moves) override {
+    const DeviceScope scope(gpu_->device);
+    cudaStream_t stream = gpu_->transfers.get();
+    const Timeline::Access access(gpu_->timeline, stream);
+    std::byte* memory = gpu_->memory.get();
+    for (const PageMove& move : moves) {
+      check(cudaMemcpyAsync(memory + move.to, memory + move.from, move.bytes,
+                            cudaMemcpyDeviceToDevice, stream),
+            "move pages");
+    }
+  }
+
   /// Pages stay reserved, but the buffers of past steps can go.
   void discard(Range /*addresses*/) override {
     const DeviceScope scope(gpu_->device);
