@@ -193,6 +193,7 @@ TEST_P(Stress, EveryByteIsAccountedFor) {
   const Layer full{.query_heads = 1, .kv_heads = 1, .head_dim = kDim, .format = Format::kFloat32};
   Layer windowed = full;
   windowed.window = kWindow;
+  windowed.format = Format::kFloat16;  // Pages of two sizes, so that the pool has to compact.
   Layer wide = full;
   wide.query_heads = kWideHeads;
   wide.shares = 0;
