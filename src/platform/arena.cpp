@@ -19,8 +19,10 @@ constexpr int64_t kHugePage = int64_t{2} << 20;
 
 Arena::Arena(int64_t bytes, const MappedFile& file)
     : mapped_bytes_(static_cast<size_t>(std::max(bytes, file.address + file.bytes)) + kHugePage) {
-  mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // Only what is private and writable counts against `ulimit -d` and strict overcommit, so the
+  // file's part is never that.
+  mapping_ =
+      mmap(nullptr, mapped_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) {
     const std::error_code cause(errno, std::generic_category());
     const std::string spill = file.bytes > 0 ? concat(" and the size of spill ", file.bytes) : "";
@@ -29,6 +31,12 @@ Arena::Arena(int64_t bytes, const MappedFile& file)
   }
   const auto start = reinterpret_cast<intptr_t>(mapping_);
   data_ = static_cast<std::byte*>(mapping_) + (round_up(start, kHugePage) - start);
+  if (mprotect(data_, static_cast<size_t>(bytes), PROT_READ | PROT_WRITE) != 0) {
+    const std::error_code cause(errno, std::generic_category());
+    munmap(mapping_, mapped_bytes_);
+    fail("Cache: memory is ", bytes, " bytes, more than this system grants the process (",
+         cause.message(), "); give less, or raise `ulimit -d`");
+  }
 #ifdef MADV_HUGEPAGE
   // A sequence's pages are scattered, so without huge pages almost every one misses the TLB. It is
   // harmless if the system refuses.

@@ -6,6 +6,8 @@
 #include <boost/hash2/sha2.hpp>
 #include <cstring>
 
+static_assert(XXH_VERSION_NUMBER >= 800, "Records need xxHash 0.8 or later, which froze XXH3");
+
 namespace pagedkv {
 
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts) {

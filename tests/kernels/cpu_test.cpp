@@ -18,6 +18,13 @@ TEST_P(Kernels, AnUnknownTargetIsRefused) {
   unsetenv("PAGEDKV_CPU_TARGET");
 }
 
+TEST_P(Kernels, ThePortableTargetIsTheBaselineOfEveryCpu) {
+  setenv("PAGEDKV_CPU_TARGET", "portable", 1);
+  const BuildInfo info = build_info();
+  EXPECT_EQ(info.cpu_target, info.cpu_targets.back());
+  unsetenv("PAGEDKV_CPU_TARGET");
+}
+
 TEST_P(Kernels, StridesBeyond32Bits) {
   constexpr int64_t kStride = (int64_t{1} << 32) + 64;
   constexpr size_t kBytes = 2 * (kStride + 64);

@@ -61,7 +61,8 @@ const KernelSet& choose_kernel_set(int64_t max_panel) {
   for (const KernelSet& set : sets) {
     if (forced.empty() ? set.attention.panel <= max_panel : forced == set.name) return set;
   }
-  if (forced.empty()) return sets.back();
+  // "portable" means the baseline everywhere, though on Arm that is called "neon".
+  if (forced.empty() || forced == "portable") return sets.back();
   std::string names;
   for (const KernelSet& set : sets) names += concat(" ", set.name);
   fail("PAGEDKV_CPU_TARGET is '", forced, "'; unset it, or name one that this CPU runs:", names);
