@@ -69,6 +69,7 @@ endif()
 pagedkv_add_suite(cache_suite
   cache/bidirectional_test.cpp
   cache/chunk_test.cpp
+  cache/compaction_test.cpp
   cache/random_test.cpp
   cache/reuse_test.cpp
   cache/rewind_test.cpp
@@ -79,8 +80,10 @@ pagedkv_add_test(cache_tests $<TARGET_OBJECTS:cache_suite>
   cache/eviction_test.cpp
   cache/invariants_test.cpp
   cache/lifetime_test.cpp
+  cache/limits_test.cpp
   cache/memory_test.cpp
   cache/spill_test.cpp
+  cache/unlocked_test.cpp
 )
 # For the file calls that tests can make fail, and the bookkeeping that they corrupt.
 target_include_directories(cache_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -606,6 +606,11 @@ typedef struct pagedkv_build_info {
   int64_t cpu_target_count;
   const char* const* back_ends;  ///< The kinds of `device` that this build has.
   int64_t back_end_count;
+  /// The CPUs that this process may run on, or its cgroup's CPU quota if that is less.
+  int64_t available_cpus;
+  /// The bytes of physical memory, or the cgroup's memory limit if that is less. A CPU cache with a
+  /// larger `memory` is accepted, but the system may kill the process as it fills.
+  int64_t memory_limit;
 } pagedkv_build_info;
 
 /// Errors: PAGEDKV_INVALID_ARGUMENT if PAGEDKV_CPU_TARGET names a target that this CPU cannot run.

@@ -13,7 +13,7 @@ from pagedkv._cuda import gpu_of, stream_of_step
 from pagedkv._errors import InvalidArgument
 from pagedkv._fork import after_fork_in_child
 from pagedkv._layers import Layer, State
-from pagedkv._sizes import parse_size
+from pagedkv._sizes import parse_size, warn_above_memory_limit
 from pagedkv._spill import Spill, resolve_spill
 from pagedkv._store_calls import for_cache
 from pagedkv._stores import Store
@@ -122,6 +122,8 @@ class Cache:
             model_id,
             [for_cache(store) for store in stores],
         )
+        if self._device == "cpu":
+            warn_above_memory_limit(budget)
         if stores:
             _writers.add(self)
         self._layers, self._states = tuple(layers), tuple(states)

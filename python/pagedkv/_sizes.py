@@ -1,6 +1,7 @@
-"""Byte counts written as text. The parser is in C++, where the command uses it too."""
+"""Byte counts that users give. The parser is in C++, where the command uses it too."""
 
 import unicodedata
+import warnings
 
 from pagedkv import _core
 from pagedkv._errors import InvalidArgument
@@ -17,3 +18,16 @@ def parse_size(size: float | str, argument: str) -> int:
             f"({_core.size_units})"
         )
     return count
+
+
+def warn_above_memory_limit(budget: int) -> None:
+    """For `Cache.__init__`, whose caller the warning points at."""
+    limit = _core.memory_limit()
+    if budget > limit:
+        warnings.warn(
+            f"Cache: memory is {budget} bytes, but this process may use only {limit}, by its "
+            "cgroup's limit or the machine's memory. Cached prefixes grow until the budget is "
+            "full, so the system may kill the process; give less, and `spill` for the rest",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -24,6 +24,13 @@ def _in_forked_child() -> bool:
     return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
+def _exceeds_cpu_quota(threads: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    # Fewer available CPUs than the process may run on means that there is a quota.
+    return _core.available_cpus() < min(threads, len(os.sched_getaffinity(0)))
+
+
 def default_threads() -> tuple[int | None, bytes | None]:
     """The size of a private pool, or the path of the torch library whose team to borrow.
 
@@ -32,9 +39,14 @@ def default_threads() -> tuple[int | None, bytes | None]:
     torch = sys.modules.get("torch")
     if torch is None:
         return None, None
+    threads = torch.get_num_threads()
+    over_quota = _exceeds_cpu_quota(threads)
     if _in_forked_child():
         # GNU OpenMP would wait for ever for the parent's threads.
-        return torch.get_num_threads(), None
+        return _core.available_cpus() if over_quota else threads, None
+    if over_quota:
+        # torch sizes its team for the host, and the team's spinning would use up the quota.
+        return None, None
     return None, os.fsencode(torch._C.__file__)
 
 

@@ -57,6 +57,8 @@ void bind(nb::module_& module) {
   bind_ops(module);
   module.attr("version") = PAGEDKV_VERSION;
   module.def("cpu_target", [] { return nb::str(build_info().cpu_target.c_str()); });
+  module.def("available_cpus", [] { return build_info().available_cpus; });
+  module.def("memory_limit", [] { return build_info().memory_limit; });
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ const auto& item(const Items& items, int64_t index) {
   return *std::next(items.begin(), index);
 }
 
-/// All of `BuildInfo` but `cpu_target` is the same for as long as the process runs.
+/// The version and the lists of `BuildInfo` are the same for as long as the process runs.
 struct LastingInfo {
   explicit LastingInfo(BuildInfo given) : info(std::move(given)) {
     for (const std::string& name : info.cpu_targets) cpu_targets.push_back(name.c_str());
@@ -102,7 +102,9 @@ pagedkv_status pagedkv_get_build_info(pagedkv_build_info* info) {
            .cpu_targets = lasting.cpu_targets.data(),
            .cpu_target_count = std::ssize(lasting.cpu_targets),
            .back_ends = lasting.back_ends.data(),
-           .back_end_count = std::ssize(lasting.back_ends)},
+           .back_end_count = std::ssize(lasting.back_ends),
+           .available_cpus = now.available_cpus,
+           .memory_limit = now.memory_limit},
           info, "info");
   });
 }

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/kernel_set.h"
 #include "backend/cuda/cuda_backend.h"
+#include "platform/limits.h"
 
 namespace pagedkv {
 
@@ -11,6 +12,8 @@ BuildInfo build_info() {
     info.cpu_targets.emplace_back(set.name);
   }
   if (cuda::is_built()) info.back_ends.emplace_back("cuda");
+  info.available_cpus = available_cpus();
+  info.memory_limit = memory_limit();
   return info;
 }
 

@@ -8,7 +8,9 @@ Report info() {
   return {Fields{{"version", build.version},
                  {"cpu_target", build.cpu_target},
                  {"cpu_targets", List(build.cpu_targets.begin(), build.cpu_targets.end())},
-                 {"back_ends", List(build.back_ends.begin(), build.back_ends.end())}}};
+                 {"back_ends", List(build.back_ends.begin(), build.back_ends.end())},
+                 {"available_cpus", build.available_cpus},
+                 {"memory_limit", build.memory_limit}}};
 }
 
 }  // namespace pagedkv::cli

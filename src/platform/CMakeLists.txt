@@ -4,6 +4,7 @@ pagedkv_add_sources(
   file.cpp
   file_calls.cpp
   file_lock.cpp
+  limits.cpp
   process.cpp
   socket.cpp
   spill_file.cpp

@@ -8,7 +8,4 @@ namespace pagedkv {
 /// had another value belong to an ancestor, and must not be used.
 uint64_t process_generation();
 
-/// The number of CPUs that this process may run on.
-int64_t available_cpus();
-
 }  // namespace pagedkv

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "platform/limits.h"
 #include "platform/process.h"
 
 namespace pagedkv {

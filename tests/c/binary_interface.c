@@ -213,7 +213,7 @@ FIELD(record_tensor, 16, const char*, dtype);
 FIELD(record_tensor, 24, const int64_t*, shape);
 FIELD(record_tensor, 32, int64_t, ndim);
 
-STRUCT(build_info, 56);
+STRUCT(build_info, 72);
 FIELD(build_info, 0, int64_t, struct_size);
 FIELD(build_info, 8, const char*, version);
 FIELD(build_info, 16, const char*, cpu_target);
@@ -221,6 +221,8 @@ FIELD(build_info, 24, const char* const*, cpu_targets);
 FIELD(build_info, 32, int64_t, cpu_target_count);
 FIELD(build_info, 40, const char* const*, back_ends);
 FIELD(build_info, 48, int64_t, back_end_count);
+FIELD(build_info, 56, int64_t, available_cpus);
+FIELD(build_info, 64, int64_t, memory_limit);
 
 FUNCTION(const char*, pagedkv_last_error, (void));
 FUNCTION(int32_t, pagedkv_last_errno, (void));

@@ -260,6 +260,8 @@ TEST(CBuildInfo, IsThatOfTheLibrary) {
   EXPECT_EQ(Names(info.cpu_targets, info.cpu_targets + info.cpu_target_count),
             expected.cpu_targets);
   EXPECT_EQ(Names(info.back_ends, info.back_ends + info.back_end_count), expected.back_ends);
+  EXPECT_EQ(info.available_cpus, expected.available_cpus);
+  EXPECT_EQ(info.memory_limit, expected.memory_limit);
 }
 
 }  // namespace

@@ -74,7 +74,8 @@ STRUCT(PageTable, FIELD(copies, vector<std::array<int64_t, 2>>), FIELD(slots, ve
        FIELD(last_page_len, vector<int32_t>));
 STRUCT(DirectoryOptions, FIELD(size, int64_t));
 STRUCT(BuildInfo, FIELD(version, string), FIELD(cpu_target, string),
-       FIELD(cpu_targets, vector<string>), FIELD(back_ends, vector<string>));
+       FIELD(cpu_targets, vector<string>), FIELD(back_ends, vector<string>),
+       FIELD(available_cpus, int64_t), FIELD(memory_limit, int64_t));
 STRUCT(RecordInfo::Tensor, FIELD(name, string), FIELD(dtype, string),
        FIELD(shape, vector<int64_t>));
 STRUCT(RecordInfo, FIELD(version, int64_t), FIELD(kind, string), FIELD(model_id, string),

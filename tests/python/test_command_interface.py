@@ -33,7 +33,14 @@ def test_json_keys(tmp_path):
     filled(make_cache(), 3).save(record)
     trace.write_text('{"tokens": [1, 2]}\n')
 
-    assert set(run_json("info")) == {"version", "cpu_target", "cpu_targets", "back_ends"}
+    assert set(run_json("info")) == {
+        "version",
+        "cpu_target",
+        "cpu_targets",
+        "back_ends",
+        "available_cpus",
+        "memory_limit",
+    }
     inspected = run_json("inspect", record)
     assert set(inspected) == {
         "path",

@@ -1,14 +1,9 @@
 """Where a model lies, and how much memory its cache takes there."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
 import torch
 
+from pagedkv import _core
 from pagedkv.transformers._errors import Unservable
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def device_of(parameters: list[torch.Tensor]) -> torch.device:
@@ -31,8 +26,4 @@ def default_memory(device: torch.device) -> int:
     if device.type == "cuda":
         # All of it is reserved at once, and activations need the rest.
         return torch.cuda.mem_get_info(device)[0] // 2
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # No such controller, or "max".
-            limits.append(int(Path(path).read_text()))
-    return min(limits) // 4
+    return _core.memory_limit() // 4
