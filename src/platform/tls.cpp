@@ -140,6 +140,10 @@ void require_wants_more(const SSL* ssl, int result) {
   switch (ERR_GET_REASON(ERR_peek_error())) {
     case SSL_R_TLSV13_ALERT_CERTIFICATE_REQUIRED:
       fail_tls("it requires a client certificate");
+    case SSL_R_SSLV3_ALERT_HANDSHAKE_FAILURE:  // TLS 1.2 has no alert for a missing certificate.
+      fail_tls(SSL_get_certificate(ssl) == nullptr
+                   ? "it requires a client certificate, or ciphers that are not offered"
+                   : "it refused the handshake, perhaps for the ciphers that are offered");
     case SSL_R_TLSV1_ALERT_UNKNOWN_CA:
     case SSL_R_SSLV3_ALERT_BAD_CERTIFICATE:
     case SSL_R_SSLV3_ALERT_CERTIFICATE_EXPIRED:

@@ -101,7 +101,7 @@ std::vector<Node*> Topology::start_refresh() {
   // While all is well the same node is asked. Otherwise the next one is, since a node that is cut
   // off from the others keeps giving its old answer.
   if (auto first = std::ranges::find(sources, informant_); first != sources.end()) {
-    std::ranges::rotate(sources, stale_ ? first + 1 : first);
+    std::rotate(sources.begin(), stale_ ? first + 1 : first, sources.end());
   }
   // Nodes that have failed go last, and the latest to fail goes last of all.
   std::multimap<Clock::time_point, Node*> by_failure;

@@ -67,7 +67,9 @@ def test_trusts_the_systems_authorities_or_else_only_those_named(tls_server, tmp
     assert pagedkv.ValkeyStore(by_folder).get(["a"]) == [None]
 
 
-def test_says_what_is_wrong_with_the_clients_certificate(tls_server, tmp_path):
+@pytest.mark.parametrize("protocol", ["TLSv1.2", "TLSv1.3"])
+def test_says_what_is_wrong_with_the_clients_certificate(tls_server, tmp_path, protocol):
+    tls_server("CONFIG", "SET", "tls-protocols", protocol)
     without = url_of(tls_server, ssl_certfile=None, ssl_keyfile=None)
     assert "it requires a client certificate" in refusal(without)
     certificate, key = Authority(tmp_path).client
