@@ -6,7 +6,18 @@ if(NOT PAGEDKV_TLS)
   return()
 endif()
 
+get_directory_property(cached_before CACHE_VARIABLES)
 find_package(OpenSSL 1.1.1 QUIET COMPONENTS SSL)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  # What the search has cached would decide the parent project's own search for OpenSSL.
+  get_directory_property(cached CACHE_VARIABLES)
+  list(REMOVE_ITEM cached ${cached_before})
+  foreach(name IN LISTS cached)
+    set(${name} "${${name}}")
+    unset(${name} CACHE)
+  endforeach()
+endif()
+
 string(TOUPPER ${PAGEDKV_TLS} wanted)
 if(OpenSSL_FOUND)
   set(PAGEDKV_HAS_TLS TRUE)
