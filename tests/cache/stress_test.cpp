@@ -199,7 +199,7 @@ TEST_P(Stress, EveryByteIsAccountedFor) {
   wide.shares = 0;
   const auto pool = std::make_shared<CountedPool>();
   Cache cache({.layers = {full, windowed, wide},
-               .memory = 64 << 10,
+               .memory = 40 << 10,
                .page_size = 8,
                .rewind = 4,
                .executor = pool,
