@@ -9,11 +9,15 @@ add_executable(pagedkv_command
   inspect.cpp
   main.cpp
   replay/capacities.cpp
-  replay/model_config.cpp
+  replay/model/config.cpp
+  replay/model/families.cpp
+  replay/model/token_size.cpp
+  replay/model/types.cpp
   replay/plot.cpp
   replay/replay.cpp
   report.cpp
   system.cpp
+  terminal_text.cpp
   verify.cpp
 )
 # These run once and are mostly templates. Optimising them only slows the build.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,10 +21,13 @@ struct ReplayOptions {
   std::vector<std::string> memory;
   std::string model;
   std::string format;
-  int64_t page_size = 512;
+  std::optional<std::string> bytes_per_token;
+  std::optional<int64_t> block_size;
+  std::optional<int64_t> page_size;
   std::string plot;
 };
 
-Report replay(const ReplayOptions& options);
+/// What does not fit a table goes into the report for `json`, and to standard error otherwise.
+Report replay(const ReplayOptions& options, bool json);
 
 }  // namespace pagedkv::cli

@@ -67,7 +67,7 @@ class Command {
 
   void add_replay() {
     CLI::App& app = add("replay", "Find the hit rate of a request trace at several cache sizes",
-                        [this] { return replay(replay_); });
+                        [this] { return replay(replay_, json_); });
     const auto add_list = [&](const char* name, std::vector<std::string>& list, const char* help) {
       return app.add_option(name, list, help)->delimiter(',')->allow_extra_args(false);
     };
@@ -75,15 +75,22 @@ class Command {
                    "JSON Lines with hash_ids and input_length, or with tokens, of at most 16 MiB\n"
                    "a line; - or nothing for standard input");
     CLI::Option* blocks = add_list("--capacity-blocks", replay_.capacity_blocks,
-                                   "Sizes in blocks of 512 tokens: 1000,30000,unbounded");
+                                   "Sizes in blocks: 1000,30000,unbounded");
     CLI::Option* memory = add_list("--memory", replay_.memory, "Sizes in bytes: 8GiB,64GiB");
     CLI::Option* model = app.add_option("--model", replay_.model, "A Transformers config.json");
-    memory->excludes(blocks)->needs(model);
+    memory->excludes(blocks);
     model->needs(memory);
+    CLI::Option* bytes = app.add_option("--bytes-per-token", replay_.bytes_per_token,
+                                        "What a token takes in all layers; it overrides --model");
+    bytes->needs(memory);
     app.add_option("--format", replay_.format,
                    "How keys and values are stored; default: the model's dtype")
-        ->needs(model);
-    app.add_option("--page-size", replay_.page_size, "Tokens in a page; default: 512")
+        ->needs(model)
+        ->excludes(bytes);
+    app.add_option("--block-size", replay_.block_size,
+                   "Tokens in a block, which one of hash_ids stands for; default: 512")
+        ->check(CLI::Range(1, 1 << 20));
+    app.add_option("--page-size", replay_.page_size, "Tokens in a page; default: a block")
         ->check(CLI::IsMember({16, 32, 64, 128, 256, 512}));
     app.add_option("--plot", replay_.plot, "An SVG file for the hit-rate curve");
   }

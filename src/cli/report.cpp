@@ -1,16 +1,31 @@
 #include "report.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <ostream>
 #include <string>
 #include <vector>
 
-#include "json.h"
+#include "terminal_text.h"
 
 namespace pagedkv::cli {
 namespace {
 
+using Json = nlohmann::ordered_json;
 using Row = std::vector<std::string>;
+
+/// A wider cell pushes only its own line out, or one long name in a file would pad every line.
+constexpr size_t kMaxColumnWidth = 256;
+
+/// Paths and records may hold any bytes. Those that are not UTF-8 become U+FFFD.
+std::string dump(const Json& value, int indent = -1) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string padded(std::string text, size_t width) {
+  text.resize(std::max(text.size() + 1, width), ' ');
+  return text;
+}
 
 Json as_json(const Value& value) {
   if (const auto* integer = std::get_if<int64_t>(&value)) return *integer;
@@ -22,7 +37,10 @@ Json as_json(const Value& value) {
     for (const Value& item : *list) json.push_back(as_json(item));
   } else if (const auto* fields = std::get_if<Fields>(&value)) {
     json = Json::object();
-    for (const Field& field : *fields) json[field.name] = as_json(field.value);
+    // The names are distinct. Searching for each, as `operator[]` does, would be quadratic.
+    auto& members = json.get_ref<Json::object_t&>();
+    members.reserve(fields->size());
+    for (const Field& field : *fields) members.emplace_back(field.name, as_json(field.value));
   }
   return json;
 }
@@ -34,17 +52,13 @@ std::string to_cell(const Json& value) {
     for (const Json& item : value) list += (list.empty() ? "" : ", ") + to_cell(item);
     return list;
   }
-  if (!value.is_string()) return dump(value);
-  std::string text = value.get<std::string>();
-  // Control characters from a file must not reach the terminal, which would obey them.
-  const auto is_control = [](unsigned char c) { return c < 0x20 || c == 0x7f; };
-  std::ranges::replace_if(text, is_control, '?');
+  const std::string text = masked(value.is_string() ? value.get<std::string>() : dump(value));
   return text.empty() ? "-" : text;
 }
 
 std::string to_label(std::string key) {
   std::ranges::replace(key, '_', ' ');
-  return key;
+  return masked(key);
 }
 
 void print_table(const Json& objects, const std::string& indent, std::ostream& out) {
@@ -60,9 +74,9 @@ void print_table(const Json& objects, const std::string& indent, std::ostream& o
     for (const Json& object : objects) column.push_back(to_cell(object.value(key, Json())));
     size_t width = 0;
     for (const std::string& cell : column) width = std::max(width, cell.size());
+    width = std::min(width, kMaxColumnWidth);
     for (size_t i = 0; i < lines.size(); ++i) {
-      if (key != keys.back()) column[i].resize(width + 2, ' ');
-      lines[i] += column[i];
+      lines[i] += key != keys.back() ? padded(column[i], width + 2) : column[i];
     }
   }
   for (const std::string& line : lines) out << line << '\n';
@@ -71,15 +85,17 @@ void print_table(const Json& objects, const std::string& indent, std::ostream& o
 void print_fields(const Json& fields, const std::string& indent, std::ostream& out) {
   size_t width = 0;
   for (const auto& field : fields.items()) width = std::max(width, field.key().size());
+  width = std::min(width, kMaxColumnWidth);
   for (const auto& field : fields.items()) {
     const Json& value = field.value();
-    out << indent << to_label(field.key()) << ':';
+    const std::string label = to_label(field.key()) + ':';
+    out << indent;
     if (value.is_object()) {
-      print_fields(value, indent + "  ", out << '\n');
+      print_fields(value, indent + "  ", out << label << '\n');
     } else if (value.is_array() && !value.empty() && value.front().is_object()) {
-      print_table(value, indent + "  ", out << '\n');
+      print_table(value, indent + "  ", out << label << '\n');
     } else {
-      out << std::string(width + 1 - field.key().size(), ' ') << to_cell(value) << '\n';
+      out << padded(label, width + 2) << to_cell(value) << '\n';
     }
   }
 }
@@ -87,7 +103,7 @@ void print_fields(const Json& fields, const std::string& indent, std::ostream& o
 }  // namespace
 
 void print_json(const Value& content, std::ostream& out) {
-  out << dump(as_json(content), 2) << '\n';
+  out << escaped(dump(as_json(content), 2)) << '\n';
 }
 
 void print_text(const Value& content, std::ostream& out) {

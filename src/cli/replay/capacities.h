@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../commands.h"
+#include "model/token_size.h"
 
 namespace pagedkv::cli {
 
@@ -14,7 +15,10 @@ struct Capacity {
   std::optional<int64_t> bytes;   // Set only if the size came from --memory.
 };
 
-/// Errors: InvalidArgument for a bad size or model; IoError.
-std::vector<Capacity> resolve_capacities(const ReplayOptions& options);
+/// Empty unless the sizes come from --memory. Errors: InvalidArgument; IoError.
+std::optional<TokenSize> resolve_token_size(const ReplayOptions& options);
+
+/// `block_bytes` is needed only for --memory. Errors: InvalidArgument for a bad size.
+std::vector<Capacity> resolve_capacities(const ReplayOptions& options, int64_t block_bytes);
 
 }  // namespace pagedkv::cli

@@ -101,34 +101,45 @@ LineReader::LineReader(const std::string& path)
 
 LineReader::~LineReader() = default;
 
-bool LineReader::read_line(std::string& line) {
-  line.clear();
+LineReader::Stop LineReader::read_line(std::string& text, size_t& room) {
   ++number_;
-  StringSink sink{line};
-  size_t length = 0;  // In characters, which may take more bytes in UTF-8 than in the file.
+  StringSink sink{text};
   while (!decoder_->at_end()) {
     const char32_t character = decoder_->next();
     if (std::exchange(after_return_, character == '\r') && character == '\n') continue;
-    if (character == '\n' || character == '\r') return true;
-    if (character == kFirstByteOfGzip && number_ == 1 && line.empty()) {
+    if (character == '\n' || character == '\r') return Stop::kLineEnd;
+    if (character == kFirstByteOfGzip && number_ == 1 && text.empty()) {
       refuse("the file looks compressed; pipe it in through zcat");
     }
-    if (length++ == kMaxLineMiB << 20) {
-      refuse("it is longer than the limit of " + std::to_string(kMaxLineMiB) +
-             " MiB; put each request on a line of its own");
-    }
+    // The limit is in characters, which may take more bytes in UTF-8 than in the file.
+    if (room-- == 0) return Stop::kLimit;
     if (character == 0) refuse("it holds a zero byte; give a text file");
     // Files that were joined have a byte order mark at the start of each.
     if (character != kByteOrderMark) rapidjson::UTF8<>::Encode(sink, character);
   }
-  return !line.empty();
+  return Stop::kFileEnd;
 }
 
 bool LineReader::next(std::string& line) {
-  while (read_line(line)) {
+  for (Stop stop = Stop::kLineEnd; stop == Stop::kLineEnd;) {
+    line.clear();
+    size_t room = kMaxMiB << 20;
+    stop = read_line(line, room);
+    if (stop == Stop::kLimit) {
+      refuse("it is longer than the limit of " + std::to_string(kMaxMiB) +
+             " MiB; put each request on a line of its own");
+    }
     if (line.find_first_not_of(" \t") != std::string::npos) return true;
   }
   return false;
+}
+
+bool LineReader::read_all(std::string& text) {
+  for (size_t room = kMaxMiB << 20;; text += '\n') {
+    const Stop stop = read_line(text, room);
+    if (stop != Stop::kLineEnd) return stop == Stop::kFileEnd;
+    if (room-- == 0) return false;
+  }
 }
 
 void LineReader::refuse(const std::string& cause) const {

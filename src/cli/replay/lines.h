@@ -14,7 +14,7 @@ namespace pagedkv::cli {
 /// names matter here, so a file in a legacy code page is still read rightly.
 class LineReader {
  public:
-  static constexpr size_t kMaxLineMiB = 16;
+  static constexpr size_t kMaxMiB = 16;  // Of a line, and of all that `read_all` reads.
 
   /// "-" is standard input. Errors: IoError, here and in `next`.
   explicit LineReader(const std::string& path);
@@ -22,6 +22,9 @@ class LineReader {
 
   /// Reads the next line that is not blank. Returns false at the end.
   bool next(std::string& line);
+
+  /// Reads the rest, with "\n" between lines. Returns false as soon as that is past the limit.
+  bool read_all(std::string& text);
 
   /// The number of the last line read, counted from 1.
   [[nodiscard]] int64_t number() const { return number_; }
@@ -35,7 +38,10 @@ class LineReader {
  private:
   class Decoder;
 
-  bool read_line(std::string& line);
+  enum class Stop : uint8_t { kLineEnd, kFileEnd, kLimit };
+
+  /// Appends a line, and takes its characters from `room`.
+  Stop read_line(std::string& text, size_t& room);
 
   std::string name_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;

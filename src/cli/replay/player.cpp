@@ -23,17 +23,19 @@ Cache make_cache(std::optional<int64_t> blocks, int64_t pages_per_block, int64_t
 
 }  // namespace
 
-Player::Player(std::optional<int64_t> capacity_blocks, int64_t page_size, bool by_block)
-    : page_size_(page_size),
+Player::Player(std::optional<int64_t> capacity_blocks, int64_t block_size, int64_t page_size,
+               bool by_block)
+    : block_size_(block_size),
+      page_size_(page_size),
       tokens_per_id_(by_block ? page_size : 1),
-      cache_(make_cache(capacity_blocks, kBlockTokens / page_size, page_size / tokens_per_id_)) {}
+      cache_(make_cache(capacity_blocks, block_size / page_size, page_size / tokens_per_id_)) {}
 
 std::span<const Token> Player::prompt_of(const Request& request) {
   if (!request.by_block) return request.ids;
   // The prompt gets one id more than the request has, since a hit never includes the last id.
   prompt_.assign(std::min(ceil_div(request.tokens, page_size_), cache_.page_count()) + 1, 0);
   for (int64_t page = 0; page + 1 < std::ssize(prompt_); ++page) {
-    prompt_[page] = request.ids[page * page_size_ / kBlockTokens];
+    prompt_[page] = request.ids[page * page_size_ / block_size_];
   }
   return prompt_;
 }
@@ -42,8 +44,8 @@ void Player::play(const Request& request) {
   const std::span<const Token> prompt = prompt_of(request);
   Sequence sequence = cache_.sequence(prompt);
   const int64_t hit = sequence.length();
-  counts_.hit_blocks += ceil_div(hit * tokens_per_id_, kBlockTokens);
-  counts_.total_blocks += ceil_div(request.tokens, kBlockTokens);
+  counts_.hit_blocks += ceil_div(hit * tokens_per_id_, block_size_);
+  counts_.total_blocks += ceil_div(request.tokens, block_size_);
 
   // A request that is larger than the cache keeps only its first tokens.
   const int64_t tokens = std::min(request.tokens, cache_.page_count() * page_size_);

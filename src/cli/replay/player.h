@@ -21,8 +21,9 @@ struct ReplayCounts {
 /// Serves requests one at a time from a real cache on device "external", which holds no tensors.
 class Player {
  public:
-  /// `page_size` divides a block. Every request must be `by_block`, or none.
-  Player(std::optional<int64_t> capacity_blocks, int64_t page_size, bool by_block);
+  /// `page_size` divides `block_size`. Every request must be `by_block`, or none.
+  Player(std::optional<int64_t> capacity_blocks, int64_t block_size, int64_t page_size,
+         bool by_block);
 
   void play(const Request& request);
   [[nodiscard]] ReplayCounts finish();
@@ -30,6 +31,7 @@ class Player {
  private:
   std::span<const Token> prompt_of(const Request& request);
 
+  int64_t block_size_;
   int64_t page_size_;
   // A trace of block ids does not name single tokens, so the cache then gets one id for each page.
   int64_t tokens_per_id_;

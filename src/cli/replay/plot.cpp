@@ -41,7 +41,7 @@ void rule(std::ostream& out, double y, const char* style) {
 
 }  // namespace
 
-void draw_curve(std::vector<Point> points, std::ostream& out) {
+void draw_curve(std::vector<Point> points, int64_t block_size, std::ostream& out) {
   const double best = 100 * std::ranges::max(points, {}, &Point::hit_rate).hit_rate;
   const int tick = best < 12 ? 2 : (best < 60 ? 10 : 20);
   const int top = std::min(100, (static_cast<int>(best * 1.05) / tick + 1) * tick);
@@ -50,9 +50,10 @@ void draw_curve(std::vector<Point> points, std::ostream& out) {
   out << "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 640 400' font-family='sans-serif'"
          " font-size='12'>\n<rect width='640' height='400' fill='white'/>\n";
   label(out, kLeft, 20, "Hit rate, in blocks", "start");
-  label(
-      out, (kLeft + kRight) / 2, 386,
-      points[0].size.bytes ? "Memory (log scale)" : "Capacity in blocks of 512 tokens (log scale)");
+  label(out, (kLeft + kRight) / 2, 386,
+        points[0].size.bytes
+            ? "Memory (log scale)"
+            : "Capacity in blocks of " + std::to_string(block_size) + " tokens (log scale)");
   for (int percent = 0; percent <= top; percent += tick) {
     rule(out, y_of(percent), "stroke='#ddd'");
     label(out, kLeft - 8, y_of(percent) + 4, rounded(percent, "%"), "end");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <iosfwd>
 #include <vector>
 
@@ -13,6 +14,6 @@ struct Point {
 };
 
 /// Draws hit rate over size as SVG. A size with no bound is a dashed line.
-void draw_curve(std::vector<Point> points, std::ostream& out);
+void draw_curve(std::vector<Point> points, int64_t block_size, std::ostream& out);
 
 }  // namespace pagedkv::cli

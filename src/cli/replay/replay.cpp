@@ -3,6 +3,9 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "../commands.h"
 #include "../system.h"
@@ -42,16 +45,21 @@ class Progress {
   Clock::time_point due_;
 };
 
+void tell(const char* label, const std::string& text) {
+  print_text(Fields{{label, text}}, std::cerr);
+}
+
 /// Replays the trace at every size in one pass, since a pipe can be read only once.
-std::vector<ReplayCounts> play(const ReplayOptions& options, const std::vector<Capacity>& sizes) {
-  TraceReader trace(options.trace);
+std::vector<ReplayCounts> play(TraceReader& trace, const std::vector<Capacity>& sizes,
+                               int64_t block_size, int64_t page_size) {
   Request request;
   bool more = trace.next(request);
-  if (!more) print_text(Fields{{"warning", "the trace has no requests"}}, std::cerr);
+  if (!more) tell("warning", "the trace has no requests");
   std::vector<Player> players;
   players.reserve(sizes.size());
-  for (const Capacity& size : sizes)
-    players.emplace_back(size.blocks, options.page_size, request.by_block);
+  for (const Capacity& size : sizes) {
+    players.emplace_back(size.blocks, block_size, page_size, request.by_block);
+  }
   for (Progress progress; more; more = trace.next(request)) {
     progress.count_request(trace);
     for (Player& player : players) player.play(request);
@@ -79,30 +87,65 @@ Fields to_row(const Capacity& size, const ReplayCounts& counts) {
   return row;
 }
 
+/// The fields that say what every row rests on.
+Fields describe_basis(const std::optional<TokenSize>& token, bool assumed_block_size, bool json) {
+  Fields fields;
+  if (token) fields.push_back({"bytes_per_token", token->bytes});
+  if (assumed_block_size) fields.push_back({"assumed_block_size", kDefaultBlockSize});
+  if (token && json) {
+    fields.push_back({"bytes_per_token_basis", token->basis});
+    fields.push_back({"model_warnings", List(token->warnings.begin(), token->warnings.end())});
+  }
+  return fields;
+}
+
 }  // namespace
 
-Report replay(const ReplayOptions& options) {
+Report replay(const ReplayOptions& options, bool json) {
   for (const std::string& input : {options.trace, options.model}) {
     if (std::error_code ignored; std::filesystem::equivalent(options.plot, input, ignored)) {
       throw InvalidArgument("--plot is " + options.plot + ", which is an input; name a new file");
     }
   }
-  const std::vector<Capacity> sizes = resolve_capacities(options);
-  const std::vector<ReplayCounts> results = play(options, sizes);
+  const int64_t block_size = options.block_size.value_or(kDefaultBlockSize);
+  const int64_t page_size = options.page_size.value_or(block_size);
+  if (block_size % page_size != 0) {
+    throw InvalidArgument("--page-size is " + std::to_string(page_size) +
+                          "; it must divide --block-size, which is " + std::to_string(block_size));
+  }
+  const std::optional<TokenSize> token = resolve_token_size(options);
+  const std::vector<Capacity> sizes =
+      resolve_capacities(options, token ? token->bytes * block_size : 0);
+  if (token) {
+    if (!json) tell("bytes_per_token", std::to_string(token->bytes) + " (" + token->basis + ")");
+    for (const std::string& warning : token->warnings) tell("warning", warning);
+  }
+
+  TraceReader trace(options.trace, block_size);
+  const std::vector<ReplayCounts> results = play(trace, sizes, block_size, page_size);
+  const bool assumed = !options.block_size && !trace.settles_block_size();
+  if (assumed) {
+    // The ids of a trace of tokens mean the same at any block size, which is then only a unit.
+    tell(trace.by_block() ? "warning" : "note", "the trace does not settle the block size, so " +
+                                                    std::to_string(block_size) +
+                                                    " tokens are assumed; --block-size sets it");
+  }
+  const Fields basis = describe_basis(token, assumed && trace.by_block(), json);
   List rows;
   std::vector<Point> points;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    rows.emplace_back(to_row(sizes[i], results[i]));
+    Fields row = to_row(sizes[i], results[i]);
+    row.insert(row.end(), basis.begin(), basis.end());
+    rows.emplace_back(row);
     points.push_back({sizes[i], share(results[i].hit_blocks, results[i].total_blocks)});
   }
   Report report{rows};
   if (options.plot.empty()) return report;
   std::ofstream file(options.plot);
-  draw_curve(points, file);
+  draw_curve(points, block_size, file);
   if (!file.flush()) {
     // The figures are still printed: a trace from a pipe cannot be replayed again.
-    print_text(Fields{{"error", "cannot write the plot to " + options.plot + "; check its folder"}},
-               std::cerr);
+    tell("error", "cannot write the plot to " + options.plot + "; check its folder");
     report.exit_code = kFailure;
   }
   return report;

@@ -3,12 +3,12 @@
 #include <cmath>
 #include <string_view>
 
-#include "../json.h"
+#include "parse.h"
 
 namespace pagedkv::cli {
 namespace {
 
-std::optional<int64_t> to_integer(const Json& value) {
+std::optional<int64_t> to_integer(const InputJson& value) {
   if (value.is_number_integer()) return value.get<int64_t>();  // An unsigned hash wraps around.
   if (!value.is_number_float()) return std::nullopt;
   // Data frames write 512 as 512.0. From 2^53 on, different ids may have become the same.
@@ -17,16 +17,12 @@ std::optional<int64_t> to_integer(const Json& value) {
   return static_cast<int64_t>(number);
 }
 
-std::string describe(const Json& value) {
-  if (value.is_structured()) return std::string("an ") + value.type_name();
-  return value.dump(-1, ' ', true).substr(0, 40);
-}
-
-Json parse_object(const std::string& line, const LineReader& lines) {
-  Json object;
+InputJson parse_object(const std::string& line, const LineReader& lines) {
+  if (find_too_deep(line)) lines.refuse("it has " + too_deep_message());
+  InputJson object;
   try {
-    object = Json::parse(line);
-  } catch (const Json::exception& error) {
+    object = InputJson::parse(line);
+  } catch (const InputJson::exception& error) {
     // The parser sees one line at a time, so the line number in its message is left out.
     const std::string_view what = error.what();
     const size_t column = what.find("column ");
@@ -38,11 +34,11 @@ Json parse_object(const std::string& line, const LineReader& lines) {
   return object;
 }
 
-void read_ids(const Json& array, const std::string& name, const LineReader& lines,
+void read_ids(const InputJson& array, const std::string& name, const LineReader& lines,
               std::vector<Token>& ids) {
   if (!array.is_array()) lines.refuse(name + " is " + describe(array) + "; give an array of ids");
   ids.clear();
-  for (const Json& item : array) {
+  for (const InputJson& item : array) {
     const std::optional<int64_t> id = to_integer(item);
     if (!id) {
       lines.refuse(name + "[" + std::to_string(ids.size()) + "] is " + describe(item) +
@@ -52,17 +48,24 @@ void read_ids(const Json& array, const std::string& name, const LineReader& line
   }
 }
 
-int64_t input_length(const Json& object, int64_t blocks, const LineReader& lines) {
-  const auto field = object.find("input_length");
-  if (field == object.end()) return blocks * kBlockTokens;
-  const int64_t length = to_integer(*field).value_or(-1);
-  if (length < 0 || length > blocks * kBlockTokens || ceil_div(length, kBlockTokens) != blocks) {
-    lines.refuse("input_length is " + describe(*field) + ", but there are " +
-                 std::to_string(blocks) +
-                 " hash_ids; give one id for each 512 tokens, and one"
-                 " for the rest");
+bool fits(int64_t length, int64_t blocks, int64_t block_size) {
+  if (block_size == 0) return false;
+  return length >= 0 && length <= blocks * block_size && ceil_div(length, block_size) == blocks;
+}
+
+int64_t input_length(const InputJson& field, int64_t blocks, int64_t block_size,
+                     const LineReader& lines) {
+  const int64_t length = to_integer(field).value_or(-1);
+  if (fits(length, blocks, block_size)) return length;
+  std::string option = "--block-size";
+  for (int64_t size = 1; size <= 1 << 20; size *= 2) {
+    if (!fits(length, blocks, size)) continue;
+    option += " (" + std::to_string(size) + " fits this line)";
+    break;
   }
-  return length;
+  lines.refuse("input_length is " + describe(field) + ", but there are " + std::to_string(blocks) +
+               " hash_ids; give one id for each " + std::to_string(block_size) +
+               " tokens and one for the rest, or another " + option);
 }
 
 const char* field_name(bool by_block) { return by_block ? "hash_ids" : "tokens"; }
@@ -71,7 +74,7 @@ const char* field_name(bool by_block) { return by_block ? "hash_ids" : "tokens";
 
 bool TraceReader::next(Request& request) {
   if (!lines_.next(line_)) return false;
-  const Json object = parse_object(line_, lines_);
+  const InputJson object = parse_object(line_, lines_);
   if (!object.contains("hash_ids") && !object.contains("tokens")) {
     lines_.refuse("it has neither hash_ids nor tokens; give one of the two");
   }
@@ -85,7 +88,12 @@ bool TraceReader::next(Request& request) {
   }
   read_ids(*ids, name, lines_, request.ids);
   const int64_t count = std::ssize(request.ids);
-  request.tokens = request.by_block ? input_length(object, count, lines_) : count;
+  request.tokens = request.by_block ? count * block_size_ : count;
+  if (const auto length = object.find("input_length"); request.by_block && length != object.end()) {
+    request.tokens = input_length(*length, count, block_size_, lines_);
+    fits_half_ = fits_half_ && fits(request.tokens, count, block_size_ / 2);
+    fits_twice_ = fits_twice_ && fits(request.tokens, count, block_size_ * 2);
+  }
   return true;
 }
 
