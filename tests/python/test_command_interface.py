@@ -12,7 +12,8 @@ FLAGS = {
     "info": "",
     "inspect": "",
     "verify": "",
-    "replay": "--capacity-blocks --memory --model --format --page-size --plot",
+    "replay": "--capacity-blocks --memory --model --format --page-size --plot"
+    " --bytes-per-token --block-size",
 }
 
 
@@ -65,4 +66,11 @@ def test_json_keys(tmp_path):
         "unused_slots",
         "unused_share",
     }
+    trace.write_text('{"hash_ids": [1]}\n')
+    assert list(run_json("replay", trace, "--memory", "1GiB", "--bytes-per-token", "8")[0])[-4:] == [
+        "bytes_per_token",
+        "assumed_block_size",
+        "bytes_per_token_basis",
+        "model_warnings",
+    ]
     assert set(run_json("inspect", tmp_path / "absent", status=3)) == {"error"}

@@ -149,6 +149,12 @@ void dots3(Config& config) {
   config.erase({"swa_kv_lora_rank"});
 }
 
+void falcon(Config& config) {
+  // Transformers works num_key_value_heads out from these, so one that is given must agree.
+  config.set("num_kv_heads", config.size({"num_kv_heads"}, config.size(kQueryHeads)));
+  other_names(config);
+}
+
 void gemma4(Config& config) {
   InputJson types =
       list_or(config, "layer_types", [](int64_t i) { return i % 6 == 5 ? kFull : kSliding; });

@@ -19,6 +19,7 @@ void block_configs(Config& config);
 void deepseek_v32(Config& config);
 void dory(Config& config);
 void dots3(Config& config);
+void falcon(Config& config);
 void gemma4(Config& config);
 void glm_dsa(Config& config);
 void hrm(Config& config);

@@ -12,7 +12,7 @@ namespace {
 
 // clang-format off
 constexpr auto kModelTypes = std::to_array<ModelType>({
-    //                                  layers hidden heads KV heads  head size
+    // The defaults of: layers, hidden size, query heads, KV heads, head size.
     {"afmoe",                              32, 2048,  16, kFree,   128},
     {"apertus apertus1p5_text aria_text flex_olmo granite granitemoe granitemoe_swa "
      "granitemoeshared hunyuan_v1_dense hunyuan_v1_moe hyperclovax llama moshi olmo olmo2 "
@@ -38,7 +38,6 @@ constexpr auto kModelTypes = std::to_array<ModelType>({
     {"ergo",                               64, 8192,  64,     8, kTied},
     {"ernie4_5",                           18, 1024,  16,     2,   128},
     {"ernie4_5_moe ernie4_5_vl_moe_text",  28, 2560,  20,     4, kFree},
-    {"exaone",                             32, 4096,  32,     8, kTied},
     {"exaone4 exaone_moe qwen2",           32, 4096,  32,    32, kFree},
     {"flint",                              49, 2048,  32,     4,   128},
     {"gemma",                              28, 3072,  16,    16,   256},
@@ -63,7 +62,7 @@ constexpr auto kModelTypes = std::to_array<ModelType>({
     {"mellum",                             28, 2304,  32,     4,   128},
     {"minicpm5_moe",                       28, 2048,  32,     2,   128},
     {"minimax_m2",                         62, 3072,  48,     8,   128},
-    {"ministral mistral mixtral phimoe emu3_text_model",
+    {"emu3_text_model exaone ministral mistral mixtral phimoe",
                                            32, 4096,  32,     8, kFree},
     {"ministral3",                         34, 4096,  32,     8,   128},
     {"modernbert-decoder",                 22,  768,  12, kTied, kTied},
@@ -100,17 +99,19 @@ constexpr auto kModelTypes = std::to_array<ModelType>({
     {"whisper",                             4,  384,   6, kTied, kTied, family::decoder},
 
     // Models with fields of their own.
-    {"cpmant",                             48, 4096,  32, kTied,   128, family::other_names},
-    {"dbrx",                               24, 2048,  16,     1, kTied, family::other_names},
+    {"cpmant",                             48, 4096,  32, kTied,   128, family::other_names,
+     R"({"dim_head": 128})"},
+    {"dbrx",                               24, 2048,  16,     1, kTied, family::other_names,
+     R"({"kv_n_heads": 1})"},
     {"dory",                               36, 2560,  16,     4,   256, family::dory,
      R"({"n_input_layers": 8, "n_output_layers": 8, "n_recurrent_loops": 2})"},
-    {"falcon",                             32, 4544,  71, kFree, kTied, family::other_names,
+    {"falcon",                             32, 4544,  71, kFree, kTied, family::falcon,
      R"({"multi_query": true})"},
     {"gemma3n_text",                       35, 2048,   8,     2,   256, nullptr,
      R"({"num_kv_shared_layers": 15})"},
     {"gemma4_text gemma4_unified_text",    30, 2304,   8,     4,   256, family::gemma4,
      R"({"num_kv_shared_layers": 0, "global_head_dim": 512})"},
-    {"gpt_bigcode",                        12,  768,  12, kFree, kTied, family::other_names,
+    {"gpt_bigcode",                        12,  768,  12, kFree, kTied, family::falcon,
      R"({"multi_query": true})"},
     {"hrm_text",                           16, 1536,  12, kTied,   128, family::hrm,
      R"({"H_cycles": 2, "L_cycles": 3})"},
