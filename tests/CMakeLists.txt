@@ -1,3 +1,4 @@
+include(${PROJECT_SOURCE_DIR}/cmake/Fuzzer.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/GTest.cmake)
 
 # The checker of the bookkeeping's invariants, which the library itself leaves out.
@@ -92,6 +93,9 @@ pagedkv_add_test(heap_tests cache/heap_test.cpp)
 pagedkv_add_test(store_tests store/directory_test.cpp)
 target_include_directories(store_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_subdirectory(records)
+if(PAGEDKV_BUILD_COMMAND)
+  add_subdirectory(replay)
+endif()
 add_subdirectory(c)
 
 # Without test_support, so that a build for ThreadSanitizer has little else to compile.

@@ -37,7 +37,9 @@ def _builder(config):
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM.from_config
     module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    models = (model for name, model in vars(module).items() if name.endswith(("TextModel", "4Model")))
+    models = (
+        model for name, model in vars(module).items() if name.endswith(("TextModel", "4Model"))
+    )
     return next(model for model in models if model.config_class is type(config))._from_config
 
 

@@ -67,7 +67,9 @@ def test_json_keys(tmp_path):
         "unused_share",
     }
     trace.write_text('{"hash_ids": [1]}\n')
-    assert list(run_json("replay", trace, "--memory", "1GiB", "--bytes-per-token", "8")[0])[-4:] == [
+    assert list(run_json("replay", trace, "--memory", "1GiB", "--bytes-per-token", "8")[0])[
+        -4:
+    ] == [
         "bytes_per_token",
         "assumed_block_size",
         "bytes_per_token_basis",

@@ -29,8 +29,18 @@ REFUSED = {
 }
 CAUSE = {kind: cause for cause, kinds in REFUSED.items() for kind in kinds.split()}
 # The text models of well-known multimodal types that have no causal class of their own.
-INNER = """ernie4_5_vl_moe_text glm4v_moe_text glm4v_text mistral4 qwen2_5_omni_text qwen2_5_vl_text
-    qwen2_vl_text qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text""".split()
+INNER = [
+    "ernie4_5_vl_moe_text",
+    "glm4v_moe_text",
+    "glm4v_text",
+    "mistral4",
+    "qwen2_5_omni_text",
+    "qwen2_5_vl_text",
+    "qwen2_vl_text",
+    "qwen3_omni_moe_text",
+    "qwen3_vl_moe_text",
+    "qwen3_vl_text",
+]
 SIZED = [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in CAUSE] + INNER
 
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
@@ -45,6 +55,7 @@ NEEDS = {
     "hunyuan_v1_moe": {"head_dim": 128},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen3_omni_moe_text": {"head_dim": 128},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -164,10 +175,11 @@ SMALL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
 }
 # These cannot run unless their heads add up to the hidden size.
-WHOLE_HEADS = {"bitnet", "olmoe"}
+WHOLE_HEADS = {"bitnet", "glm4v_text", "olmoe", "qwen2_5_vl_text", "qwen2_vl_text"}
 
 
-@pytest.mark.parametrize("kind", SIZED)
+# A multimodal type's text model is tried under its own type, where it has one.
+@pytest.mark.parametrize("kind", [kind for kind in SIZED if f"{kind}_text" not in SIZED])
 def test_a_type_at_other_sizes(size, kind):
     """At the default sizes, a fixed default often equals what the other fields would give."""
     text = load(runnable(kind)).get_text_config(decoder=True)

@@ -253,4 +253,14 @@ void mllama(Config& config) {
   config.erase({"cross_attention_layers"});
 }
 
+void mpt(Config& config) {
+  // Transformers ignores the KV heads that the model's own code reads here.
+  const InputJson* attention = config.find({"attn_config"});
+  const InputJson& heads = member(attention, "kv_n_heads");
+  if (member(attention, "attn_type") == "multiquery_attention" ||
+      (!heads.is_null() && heads != config.size(kQueryHeads))) {
+    config.refuse("has fewer KV heads in its attn_config than Transformers gives this type");
+  }
+}
+
 }  // namespace pagedkv::cli::family

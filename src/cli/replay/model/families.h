@@ -28,6 +28,7 @@ void longcat(Config& config);
 void mimo(Config& config);
 void minimax_m3(Config& config);
 void mllama(Config& config);
+void mpt(Config& config);
 
 }  // namespace family
 }  // namespace pagedkv::cli

@@ -31,12 +31,12 @@ constexpr std::string_view kEmptyLayers = "mlp moe";
 
 /// Fields that change what is stored. One that is set and has not been accounted for is a refusal.
 constexpr std::string_view kTellingFields =
-    "H_cycles block_configs compress_rates compress_ratios cross_attention_layers "
-    "global_head_dim hybrid_layer_pattern index_head_dim indexer_head_dim is_encoder_decoder "
-    "kv_lora_rank kv_sharing_modes kv_source_layers loop_num multi_query multi_query_attention "
+    "H_cycles block_configs compress_rates compress_ratios cross_attention_layers global_head_dim "
+    "hybrid_layer_pattern index_head_dim indexer_head_dim is_encoder_decoder kv_lora_rank "
+    "kv_sharing_modes kv_source_layers loop_num mixer_types multi_query multi_query_attention "
     "n_recurrent_loops num_global_key_value_heads num_key_value_heads_per_layer "
-    "num_kv_shared_layers sparse_attention_config swa_kv_lora_rank total_ut_steps use_cla "
-    "zero_expert_num";
+    "num_kv_shared_layers num_loops num_swa_key_value_heads sparse_attention_config "
+    "swa_kv_lora_rank total_ut_steps use_cla zero_expert_num";
 
 bool is_set(const InputJson& value) { return !value.empty() && value != false && value != 0; }
 

@@ -46,7 +46,7 @@ constexpr auto kModelTypes = std::to_array<ModelType>({
     {"glm glm4",                           40, 4096,  32,     2,   128},
     {"glm4_moe glm4v_moe_text",            46, 4096,  96,     8, kFree},
     {"glm4v_text",                         40, 4096,  32,     2, kFree},
-    {"gpt_neo mpt",                        24, 2048,  16, kTied, kTied},
+    {"gpt_neo",                            24, 2048,  16, kTied, kTied},
     {"gpt_neox",                           44, 6144,  64, kTied, kTied},
     {"gpt_neox_japanese",                  32, 2560,  32, kTied, kTied},
     {"gpt_oss",                            36, 2880,  64,     8,    64},
@@ -121,6 +121,7 @@ constexpr auto kModelTypes = std::to_array<ModelType>({
     {"minimax_m3_vl_text",                 60, 6144,  64,     4,   128, family::minimax_m3,
      R"({"index_head_dim": 128})"},
     {"mllama_text_model",                  40, 4096,  32,     8, kTied, family::mllama},
+    {"mpt",                                24, 2048,  16, kTied, kTied, family::mpt},
 });
 
 /// Types with latent attention (MLA), whose heads make no difference to what is stored.
