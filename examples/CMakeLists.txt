@@ -8,8 +8,10 @@ add_executable(continuous_batching continuous_batching.cpp)
 target_link_libraries(continuous_batching PRIVATE pagedkv::pagedkv)
 
 add_test(NAME continuous_batching COMMAND continuous_batching)
+# The shared system prompt gives 1100 hits, and the store at least the 1472 tokens in whole blocks.
 set_tests_properties(continuous_batching PROPERTIES PASS_REGULAR_EXPRESSION
-  " [1-9][0-9]* tokens reused, [1-9][0-9]* preemptions\nthe answers agree")
+  "crowded: +[1-9][0-9]* of 1902 prompt tokens reused, [1-9][0-9]* preemptions.*\
+restarted: 1[4-8][0-9][0-9] of 1902 .*\n0 calls .*\nthe answers agree")
 
 enable_language(C)
 add_executable(endless_chat endless_chat.c)

@@ -1,29 +1,38 @@
 // A serving loop in a cache too small for its requests: admission by `fits`, chunked prefill mixed
-// with decoding, a reused system prompt, and preemption to a record and back.
+// with decoding, a reused system prompt, and preemption to a record and back. After a restart, the
+// prompts come from a slow store, for which no step waits.
 #include <pagedkv/pagedkv.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
 #include <list>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
 
 using pagedkv::Append;
 using pagedkv::Token;
+using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::milliseconds;
 
 constexpr int64_t kDim = 32;
 constexpr int64_t kPageSize = 16;
 constexpr int64_t kPageBytes = 2 * kPageSize * kDim * sizeof(float);
 constexpr int64_t kStepTokens = 48;  // Bounds how long a prefill can hold up decoding.
+constexpr int64_t kLookahead = 4;    // Prompts that are fetched earlier might be evicted again.
 
 /// Stands in for a model of one layer. Returns the next token for each sequence of the batch.
 std::vector<Token> forward(pagedkv::Cache& cache, std::span<const Append> batch) {
@@ -51,55 +60,83 @@ std::vector<Token> forward(pagedkv::Cache& cache, std::span<const Append> batch)
   return next;
 }
 
+/// Stands in for a store on another machine.
+class RemoteStore final : public pagedkv::Store {
+ public:
+  RemoteStore(const std::filesystem::path& folder, Milliseconds latency)
+      : store_(folder), latency_(latency) {}
+
+  std::vector<Status> contains(std::span<const std::string> keys) override {
+    return remote().contains(keys);
+  }
+  std::vector<Status> get(std::span<const std::string> keys, const Buffers& buffers) override {
+    return remote().get(keys, buffers);
+  }
+  std::vector<Status> put(std::span<const std::string> keys,
+                          std::span<const Bytes> values) override {
+    return remote().put(keys, values);
+  }
+
+  [[nodiscard]] int calls_on_serving_thread() const { return calls_on_serving_thread_; }
+
+ private:
+  Store& remote() {
+    if (std::this_thread::get_id() == serving_thread_) ++calls_on_serving_thread_;
+    std::this_thread::sleep_for(latency_);
+    return store_;
+  }
+
+  pagedkv::DirectoryStore store_;
+  Milliseconds latency_;
+  std::thread::id serving_thread_ = std::this_thread::get_id();
+  std::atomic<int> calls_on_serving_thread_ = 0;
+};
+
 struct Request {
   int id = 0;
   std::vector<Token> tokens;  // The prompt, and then what has been generated.
   int64_t to_generate = 0;
   std::optional<pagedkv::Sequence> sequence{};
+  std::optional<pagedkv::Prefetch> prefetch{};
   bool preempted = false;
 };
 
 class Server {
  public:
-  Server(int64_t pages, std::filesystem::path folder)
+  Server(int64_t pages, std::filesystem::path folder,
+         std::vector<std::shared_ptr<pagedkv::Store>> stores)
       : cache_({.layers = {{.query_heads = 1,
                             .kv_heads = 1,
                             .head_dim = kDim,
                             .format = pagedkv::Format::kFloat32,
                             .rope = pagedkv::Rope{}}},
                 .memory = pages * kPageBytes,
-                .page_size = kPageSize}),
+                .page_size = kPageSize,
+                .model_id = "example",
+                .stores = std::move(stores)}),
         folder_(std::move(folder)) {}
 
   /// Returns the tokens of each request, by its id.
   std::map<int, std::vector<Token>> serve(std::list<Request> requests) {
     waiting_ = std::move(requests);
-    std::map<int, std::vector<Token>> answers;
     while (!waiting_.empty() || !running_.empty()) {
+      prefetch_next();
+      if (running_.empty())
+        waiting_.front().prefetch.value().wait();  // There is nothing to hold up.
+      const Clock::time_point start = Clock::now();
+      while (admit_next()) {
+      }
       while (!running_.empty() && !cache_.fits(plan(kStepTokens))) preempt_newest();
-      while (!waiting_.empty() && admit_next()) {
-      }
       if (running_.empty()) throw pagedkv::OutOfPages("a request is larger than the cache");
-
-      const std::vector<Append> batch = plan(kStepTokens);
-      const std::vector<Token> next = forward(cache_, batch);
-      auto request = running_.begin();
-      for (const Token token : next) {
-        if (pending(*request).empty()) {  // Otherwise it is in the middle of its prompt.
-          request->tokens.push_back(token);
-          --request->to_generate;
-        }
-        if (request->to_generate > 0) {
-          ++request;
-        } else {
-          answers[request->id] = request->tokens;
-          request = running_.erase(request);  // Closes it; its pages stay cached.
-        }
-      }
+      step();
+      longest_step_ = std::max(longest_step_, Clock::now() - start);
     }
-    std::cout << "served " << answers.size() << " requests: " << reused_ << " tokens reused, "
-              << preemptions_ << " preemptions\n";
-    return answers;
+    if (const auto error = cache_.last_store_error()) std::cerr << *error << '\n';
+    const pagedkv::Stats stats = cache_.stats();
+    std::cout << stats.hit_tokens << " of " << stats.lookup_tokens << " prompt tokens reused, "
+              << preemptions_ << " preemptions, longest step "
+              << std::chrono::ceil<Milliseconds>(longest_step_).count() << " ms\n";
+    return answers_;
   }
 
  private:
@@ -124,25 +161,52 @@ class Server {
     return batch;
   }
 
-  /// Admits a request if this step has room for it, and the cache for all of its prompt.
+  void prefetch_next() {
+    int64_t count = 0;
+    for (Request& request : waiting_) {
+      if (++count > kLookahead) return;
+      if (!request.prefetch) request.prefetch = cache_.prefetch(request.tokens);
+    }
+  }
+
+  /// Admits a request if its prefix has come, this step has room for it, and the cache for the rest
+  /// of its prompt.
   bool admit_next() {
+    if (waiting_.empty()) return false;
+    Request& request = waiting_.front();
+    if (!request.prefetch || !request.prefetch->done()) return false;
     std::vector<Append> batch = plan(kStepTokens);
     int64_t planned = 0;
     for (const Append& append : batch) planned += std::ssize(append.tokens);
     if (planned == kStepTokens) return false;
 
-    // An empty sequence stands in for a preempted one, so that a record is read only once it fits.
-    Request& request = waiting_.front();
-    pagedkv::Sequence sequence =
-        request.preempted ? cache_.sequence() : cache_.sequence(request.tokens);
-    batch.push_back(
-        {.sequence = &sequence, .count = std::ssize(request.tokens) - sequence.length()});
+    // An empty sequence stands in, so that a refusal pins nothing, counts nothing and reads no
+    // record.
+    pagedkv::Sequence stand_in = cache_.sequence();
+    const int64_t hit = request.preempted ? 0 : cache_.match(request.tokens);
+    batch.push_back({.sequence = &stand_in, .count = std::ssize(request.tokens) - hit});
     if (!cache_.fits(batch)) return false;
 
-    reused_ += sequence.length();
-    request.sequence = request.preempted ? cache_.load(record(request)) : std::move(sequence);
+    request.sequence = request.preempted ? cache_.load(record(request))
+                                         : cache_.sequence(request.tokens, {.stores = false});
     running_.splice(running_.end(), waiting_, waiting_.begin());
     return true;
+  }
+
+  void step() {
+    auto request = running_.begin();
+    for (const Token token : forward(cache_, plan(kStepTokens))) {
+      if (pending(*request).empty()) {  // Otherwise it is in the middle of its prompt.
+        request->tokens.push_back(token);
+        --request->to_generate;
+      }
+      if (request->to_generate > 0) {
+        ++request;
+      } else {
+        answers_[request->id] = request->tokens;
+        request = running_.erase(request);  // Closes it; its pages stay cached.
+      }
+    }
   }
 
   void preempt_newest() {
@@ -158,7 +222,8 @@ class Server {
   std::filesystem::path folder_;
   std::list<Request> waiting_;
   std::list<Request> running_;
-  int64_t reused_ = 0;
+  std::map<int, std::vector<Token>> answers_;
+  Clock::duration longest_step_{};
   int64_t preemptions_ = 0;
 };
 
@@ -179,11 +244,19 @@ std::list<Request> make_requests() {
 int main() try {
   std::string folder = std::filesystem::temp_directory_path() / "pagedkv-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) throw pagedkv::IoError("cannot make " + folder);
-  const auto with_room = Server(1000, folder).serve(make_requests());
-  const auto crowded = Server(32, folder).serve(make_requests());
+  const auto near = std::make_shared<RemoteStore>(folder + "/store", Milliseconds(0));
+  const auto far = std::make_shared<RemoteStore>(folder + "/store", Milliseconds(100));
+  std::cout << "with room: ";
+  const auto with_room = Server(1000, folder, {near}).serve(make_requests());
+  std::cout << "crowded:   ";
+  const auto crowded = Server(32, folder, {}).serve(make_requests());
+  std::cout << "restarted: ";
+  const auto restarted = Server(1000, folder, {far}).serve(make_requests());
   std::filesystem::remove_all(folder);
-  std::cout << (crowded == with_room ? "the answers agree\n" : "the answers differ\n");
-  return crowded == with_room ? 0 : 1;
+  const bool agree = crowded == with_room && restarted == with_room;
+  std::cout << far->calls_on_serving_thread() << " calls to the slow store on the serving thread\n"
+            << (agree ? "the answers agree\n" : "the answers differ\n");
+  return agree ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -8,12 +8,16 @@ find_package(nanobind 3 CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pagedkv
   src/arguments.cpp
   src/attention.cpp
+  src/batch.cpp
   src/cache.cpp
+  src/cache_owner.cpp
   src/dlpack.cpp
+  src/gil.cpp
   src/merge.cpp
   src/module.cpp
   src/ops.cpp
   src/options.cpp
+  src/python_store.cpp
   src/sequence.cpp
   src/step.cpp
   src/stores.cpp

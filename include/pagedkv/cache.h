@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "pagedkv/executor.h"
 #include "pagedkv/export.h"
 #include "pagedkv/layer.h"
+#include "pagedkv/prefetch.h"
 #include "pagedkv/sequence.h"
 #include "pagedkv/step.h"
 
@@ -50,10 +52,11 @@ struct CacheOptions {
   std::vector<std::shared_ptr<Store>> stores{};
 };
 
-/// For `Cache::sequence`.
+/// For `Cache::sequence`, `Cache::match` and `Cache::prefetch`.
 struct LookupOptions {
   std::string scope{};  ///< Prefixes are shared only within a scope: a tenant, an adapter.
   std::optional<int64_t> limit{};  ///< The longest hit wanted.
+  bool stores = true;              ///< With false it looks in memory only, and so never waits.
 };
 
 /// The new tokens of one sequence in a step. Give `count` or `tokens`.
@@ -102,7 +105,7 @@ class PAGEDKV_API Cache {
   explicit Cache(CacheOptions options);
   Cache(Cache&&) noexcept;
   Cache& operator=(Cache&&) noexcept;
-  /// Flushes, but gives up on a store at its first failure. Nothing is written after that.
+  /// Drains. Nothing is written after that.
   ~Cache();
 
   /// A new sequence, which starts with the longest reusable prefix of `prompt`. The hit never
@@ -112,6 +115,16 @@ class PAGEDKV_API Cache {
   [[nodiscard]] Sequence sequence(std::span<const Token> prompt = {},
                                   const LookupOptions& options = {});
 
+  /// The length of the hit that memory holds now. It pins nothing, counts nothing and asks no
+  /// store. Errors: InvalidArgument for a negative `limit`.
+  [[nodiscard]] int64_t match(std::span<const Token> prompt,
+                              const LookupOptions& options = {}) const;
+
+  /// Starts to bring the hit that the stores have into cached pages, and returns at once. It takes
+  /// only memory that no sequence holds, and gives it up to any step that needs it.
+  /// Errors: InvalidArgument for a negative `limit`.
+  Prefetch prefetch(std::span<const Token> prompt, const LookupOptions& options = {});
+
   /// The sequence that `Sequence::save` wrote, in its scope. It shares the pages that are resident
   /// and hold the same bytes.
   /// Errors: IoError; BadRecord for a file that is damaged, cut short, foreign, of a newer version
@@ -120,6 +133,13 @@ class PAGEDKV_API Cache {
 
   /// Waits until all that has been committed so far is in the stores, or counted in `store_errors`.
   void flush();
+
+  /// `flush` for a process that is shutting down. Returns false if `timeout` passes first. From now
+  /// on prefetches are cancelled, and a store that fails gets no more writes.
+  bool drain(std::optional<std::chrono::milliseconds> timeout = {});
+
+  /// Why `store_errors` last rose, if it ever has.
+  [[nodiscard]] std::optional<std::string> last_store_error() const;
 
   /// Reserves pages for the whole batch, or for none of it.
   /// Errors: OutOfPages; InvalidArgument for an empty batch, or a sequence that is closed, foreign,

@@ -64,6 +64,7 @@ PAGEDKV_API int32_t pagedkv_last_errno(void);
 typedef struct pagedkv_cache pagedkv_cache;        ///< A paged KV cache for one model.
 typedef struct pagedkv_sequence pagedkv_sequence;  ///< One history of tokens in a cache.
 typedef struct pagedkv_step pagedkv_step;          ///< One forward pass, as a transaction.
+typedef struct pagedkv_prefetch pagedkv_prefetch;  ///< A prefix on its way from the stores.
 typedef struct pagedkv_store pagedkv_store;        ///< Bytes under keys, for reusable prefixes.
 typedef struct pagedkv_executor pagedkv_executor;  ///< The host's threads.
 typedef struct pagedkv_record pagedkv_record;      ///< The header of a saved file.
@@ -169,12 +170,13 @@ typedef struct pagedkv_cache_options {
   int64_t store_count;
 } pagedkv_cache_options;
 
-/// For `pagedkv_cache_sequence`.
+/// For `pagedkv_cache_sequence`, `pagedkv_cache_match` and `pagedkv_cache_prefetch`.
 typedef struct pagedkv_lookup_options {
   int64_t struct_size;
   const char* scope;  ///< Prefixes are shared only within a scope: a tenant, an adapter.
   int64_t has_limit;  ///< Whether `limit` is given, since 0 is one.
   int64_t limit;      ///< The longest hit wanted.
+  int64_t no_stores;  ///< Whether to look in memory only, and so never wait.
 } pagedkv_lookup_options;
 
 /// The positions from `start` up to, but not including, `stop`.
@@ -240,6 +242,28 @@ PAGEDKV_API pagedkv_status pagedkv_cache_sequence(pagedkv_cache* cache, const in
                                                   const pagedkv_lookup_options* options,
                                                   pagedkv_sequence** sequence);
 
+/// Sets `length` to the hit that memory holds now. It pins nothing, counts nothing and asks no
+/// store.
+PAGEDKV_API pagedkv_status pagedkv_cache_match(const pagedkv_cache* cache, const int64_t* tokens,
+                                               int64_t count, const pagedkv_lookup_options* options,
+                                               int64_t* length);
+
+/// Starts to bring the hit that the stores have into cached pages, and returns at once. It takes
+/// only memory that no sequence holds, and gives it up to any step that needs it.
+PAGEDKV_API pagedkv_status pagedkv_cache_prefetch(pagedkv_cache* cache, const int64_t* tokens,
+                                                  int64_t count,
+                                                  const pagedkv_lookup_options* options,
+                                                  pagedkv_prefetch** prefetch);
+
+/// Sets `done` to 1 if it has ended, with or without a hit, and to 0 if not.
+PAGEDKV_API pagedkv_status pagedkv_prefetch_done(const pagedkv_prefetch* prefetch, int32_t* done);
+
+/// Returns once it has ended.
+PAGEDKV_API pagedkv_status pagedkv_prefetch_wait(const pagedkv_prefetch* prefetch);
+
+/// It cancels nothing.
+PAGEDKV_API void pagedkv_prefetch_destroy(pagedkv_prefetch* prefetch);
+
 /// The sequence that `pagedkv_sequence_save` wrote, sharing whatever prefix is resident.
 /// Errors: PAGEDKV_IO_ERROR; PAGEDKV_BAD_RECORD; PAGEDKV_OUT_OF_PAGES.
 PAGEDKV_API pagedkv_status pagedkv_cache_load(pagedkv_cache* cache, const char* path,
@@ -247,6 +271,11 @@ PAGEDKV_API pagedkv_status pagedkv_cache_load(pagedkv_cache* cache, const char* 
 
 /// Waits until all that has been committed so far is in the stores, or counted in `store_errors`.
 PAGEDKV_API pagedkv_status pagedkv_cache_flush(pagedkv_cache* cache);
+
+/// Sets `message` to why `store_errors` last rose, or to NULL if it never has. The text lasts until
+/// the calling thread's next call of this function.
+PAGEDKV_API pagedkv_status pagedkv_cache_last_store_error(const pagedkv_cache* cache,
+                                                          const char** message);
 
 /// Opens a step, and reserves pages for the whole batch or for none of it.
 /// Errors: PAGEDKV_OUT_OF_PAGES; PAGEDKV_INVALID_ARGUMENT for an empty batch, or a sequence that is

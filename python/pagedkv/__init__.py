@@ -2,7 +2,7 @@
 
 from pagedkv import _core, ops
 from pagedkv._cache import Cache, Stats
-from pagedkv._core import Sequence, Step, merge_states
+from pagedkv._core import Prefetch, Sequence, Step, merge_states
 from pagedkv._errors import BadRecord, CannotRewind, Error, InvalidArgument, IoError, OutOfPages
 from pagedkv._layers import Layer, Rope, State
 from pagedkv._page_table import PageTable
@@ -20,6 +20,7 @@ __all__ = [
     "Layer",
     "OutOfPages",
     "PageTable",
+    "Prefetch",
     "Rope",
     "Sequence",
     "Spill",

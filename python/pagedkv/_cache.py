@@ -1,17 +1,15 @@
 """The cache. Sequences and steps come straight from the compiled module: their calls are hot."""
 
-import atexit
 import os
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pagedkv import _core
-from pagedkv._core import Sequence, Step
+from pagedkv._core import Prefetch, Sequence, Step
 from pagedkv._cuda import gpu_of, stream_of_step
 from pagedkv._errors import InvalidArgument
-from pagedkv._fork import after_fork_in_child
+from pagedkv._exit import worker_exit
 from pagedkv._layers import Layer, State
 from pagedkv._sizes import parse_size, warn_above_memory_limit
 from pagedkv._spill import Spill, resolve_spill
@@ -125,7 +123,7 @@ class Cache:
         if self._device == "cpu":
             warn_above_memory_limit(budget)
         if stores:
-            _writers.add(self)
+            worker_exit.watch()
         self._layers, self._states = tuple(layers), tuple(states)
         self._summary = f"{len(layers)} layers and {len(states)} states, memory={memory!r}"
 
@@ -133,15 +131,35 @@ class Cache:
         return f"<pagedkv.Cache of {self._summary}, device={self._device!r}>"
 
     def sequence(
-        self, tokens: _Ints | None = None, *, scope: str | None = None, limit: int | None = None
+        self,
+        tokens: _Ints | None = None,
+        *,
+        scope: str | None = None,
+        limit: int | None = None,
+        stores: bool = True,
     ) -> Sequence:
         """A new sequence, which starts with the longest reusable prefix of `tokens`.
 
         The hit is at most `limit` long and never includes the last token; `len()` tells how far it
         goes. Prefixes are shared only within one `scope`, such as a tenant or an adapter. A store
-        that fails is a counted miss. Raises InvalidArgument for a negative `limit`.
+        that fails is a counted miss. With `stores=False` it looks in memory only, and so never
+        waits. Raises InvalidArgument for a negative `limit`.
         """
-        return self._core.sequence(tokens, scope, limit)
+        return self._core.sequence(tokens, scope, limit, stores)
+
+    def match(self, tokens: _Ints, *, scope: str | None = None) -> int:
+        """The length of the hit that memory holds now.
+
+        It pins nothing, counts nothing and asks no store.
+        """
+        return self._core.match(tokens, scope)
+
+    def prefetch(self, tokens: _Ints, *, scope: str | None = None) -> Prefetch:
+        """Starts to bring the hit that the stores have into cached pages, and returns at once.
+
+        It takes only memory that no sequence holds, and gives it up to any step that needs it.
+        """
+        return self._core.prefetch(tokens, scope)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. It shares whatever prefix is resident.
@@ -154,6 +172,10 @@ class Cache:
     def flush(self) -> None:
         """Waits until all that is committed is in the stores, or counted in `store_errors`."""
         self._core.flush()
+
+    def last_store_error(self) -> str | None:
+        """Why `store_errors` last rose, or None if it never has."""
+        return self._core.last_store_error()
 
     def step(
         self,
@@ -188,7 +210,10 @@ class Cache:
         return self._core.step(batch, parents, bidirectional, per_token, handle, stream)
 
     def fits(self, batch: Mapping[Sequence, int | _Ints], *, per_token: bool = False) -> bool:
-        """Whether `step` would find its pages now. Raises InvalidArgument as `step` does."""
+        """Whether `step` would find its pages now.
+
+        Raises InvalidArgument as `step` does, but it only counts token ids.
+        """
         return self._core.fits(batch, per_token)
 
     def drop_cached(self) -> None:
@@ -206,14 +231,3 @@ class Cache:
     def stats(self) -> Stats:
         """How the memory is used, and how much has been reused, all from one moment."""
         return Stats(**self._core.stats())
-
-
-_writers: weakref.WeakSet[Cache] = weakref.WeakSet()  # The caches with stores.
-after_fork_in_child(_writers.clear)
-
-
-# Registered after the handler that shuts stores written in Python out, so it runs before it.
-@atexit.register
-def _finish_writes() -> None:
-    for cache in list(_writers):
-        cache.flush()

@@ -1,20 +1,14 @@
 """How a cache calls a store that is written in Python."""
 
-import atexit
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from pagedkv import _core
 from pagedkv._errors import InvalidArgument
-from pagedkv._fork import after_fork_in_child
 from pagedkv._stores import BuiltinStore, Store, as_bytes
 
 _T = TypeVar("_T")
 _METHODS = ("contains", "get", "put")
-
-atexit.register(_core.stop_calling_python)
-after_fork_in_child(_core.forget_other_threads)
 
 
 class _Checked:
@@ -43,7 +37,9 @@ class _Checked:
         except Exception:
             if not self._warned:  # The cache only counts it, which would hide a plain mistake.
                 self._warned = True
-                message = "%s failed. Further failures are only counted, in store_errors."
+                message = (
+                    "%s failed. For further failures, see store_errors and last_store_error()."
+                )
                 logging.getLogger("pagedkv").warning(message, name, exc_info=True)
             raise
 

@@ -64,6 +64,10 @@ void refuse(Argument argument, nb::handle value, std::string_view wanted) {
   refuse(argument, "is " + describe(value) + "; pass " + std::string(wanted));
 }
 
+nb::object to_message(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
 int64_t to_int(nb::handle value, Argument argument) {
   if (PyBool_Check(value.ptr())) refuse(argument, value, "an integer");
   int overflow = 0;
@@ -97,8 +101,7 @@ std::string to_text(nb::handle value, Argument argument) {
 std::string to_path(nb::handle value, Argument argument) {
   PyObject* encoded = nullptr;
   if (PyUnicode_FSConverter(value.ptr(), &encoded) == 0) {
-    PyErr_Clear();
-    refuse(argument, value, "a path");
+    refuse_instead(argument, value, "a path");
   }
   return nb::steal<nb::bytes>(encoded).c_str();
 }

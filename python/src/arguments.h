@@ -28,6 +28,9 @@ struct Argument {
 /// Throws InvalidArgument: "call: name is value; pass wanted".
 [[noreturn]] void refuse(Argument argument, nb::handle value, std::string_view wanted);
 
+/// A message of the library's. It may quote a path or a record's bytes, which need not be UTF-8.
+nb::object to_message(std::string_view text);
+
 /// Anything with `__index__` but a bool.
 int64_t to_int(nb::handle value, Argument argument);
 double to_double(nb::handle value, Argument argument);

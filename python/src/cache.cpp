@@ -1,13 +1,16 @@
 // The core of pagedkv.Cache, which pagedkv/_cache.py wraps.
 #include "pagedkv/cache.h"
 
-#include <algorithm>
+#include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "batch.h"
 #include "bindings.h"
+#include "cache_owner.h"
 #include "handles.h"
 #include "options.h"
 #include "stores.h"
@@ -17,77 +20,27 @@ namespace pagedkv::python {
 namespace {
 
 struct CacheHandle {
-  // A cache's destructor waits for its stores, and those written in Python need the GIL.
-  ~CacheHandle() {
-    if (has_stores) without_gil([&] { const Cache ending = std::move(cache); });
+  [[nodiscard]] Cache& cache() const { return owner.cache(); }
+
+  /// For a short call, which may have to wait for the thread that writes to the stores.
+  template <class Call>
+  auto beside_writer(const Call& call) const {  // NOLINT(modernize-use-nodiscard)
+    return owner.has_stores() ? without_gil(call) : call();
   }
 
-  Cache cache;
+  CacheOwner owner;
   std::shared_ptr<const Model> model;
-  bool has_stores = false;
 };
 
-/// The appends of a step, and everything that they point to.
-class Batch {
- public:
-  Batch(nb::handle batch, const char* call)
-      : entries_(to_pairs(batch, {call, "batch"}, "a dict from sequences to counts or token ids")) {
-    for (const auto& [key, value] : entries_) {
-      Append& append = appends_.emplace_back();
-      append.sequence = &to_sequence(key, {call, "a key of batch"});
-      if (is_scalar(value)) {
-        append.count = to_int(value, {call, "a count in batch"});
-      } else {
-        append.tokens = lists_.emplace_back(to_ints(value, {call, "the token ids in batch"}));
-      }
-    }
-  }
+int traverse_cache(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  return nb::inst_ready(self) ? nb::inst_ptr<CacheHandle>(self)->owner.traverse(visit, arg) : 0;
+}
 
-  void set_parents(nb::handle parents) {
-    constexpr Argument kParents{"step", "parents"};
-    for (const auto& [key, value] : to_pairs(parents, kParents, "a dict from sequences to lists")) {
-      Append& append = append_of(to_sequence(key, {"step", "a key of parents"}), kParents);
-      append.parents = lists_.emplace_back(to_ints(value, kParents));
-      // C++ would take an empty list for a chain.
-      if (append.parents.empty() && size_of(append) > 0) {
-        refuse(kParents, "holds an empty list; pass one parent for each new token");
-      }
-    }
-  }
-
-  void set_bidirectional(nb::handle ranges) {
-    constexpr Argument kRanges{"step", "bidirectional"};
-    for (const auto& [key, value] :
-         to_pairs(ranges, kRanges, "a dict from sequences to lists of (start, stop)")) {
-      Append& append = append_of(to_sequence(key, {"step", "a key of bidirectional"}), kRanges);
-      append.bidirectional =
-          ranges_.emplace_back(to_ranges(value, {"step", "a value of bidirectional"}));
-    }
-  }
-
-  [[nodiscard]] const std::vector<Append>& appends() const { return appends_; }
-
-  /// Only for a batch that the cache has accepted: any other may overflow.
-  [[nodiscard]] int64_t tokens() const {
-    int64_t total = 0;
-    for (const Append& append : appends_) total += size_of(append);
-    return total;
-  }
-
- private:
-  static int64_t size_of(const Append& append) { return append.count + std::ssize(append.tokens); }
-
-  Append& append_of(const Sequence& sequence, Argument argument) {
-    const auto append = std::ranges::find(appends_, &sequence, &Append::sequence);
-    if (append == appends_.end()) refuse(argument, "names a sequence that is not in the batch");
-    return *append;
-  }
-
-  std::vector<std::pair<nb::object, nb::object>> entries_;
-  std::vector<std::vector<int64_t>> lists_;  // Growing it moves the lists, not their elements.
-  std::vector<std::vector<Range>> ranges_;
-  std::vector<Append> appends_;
-};
+// nanobind's destructor does not call it, so only the garbage collector does.
+void finalize_cache(PyObject* self) {
+  if (nb::inst_ready(self)) nb::inst_ptr<CacheHandle>(self)->owner.finalize();
+}
 
 void make_cache(CacheHandle* self, nb::handle layers, nb::handle memory, nb::handle states,
                 nb::handle page_size, nb::handle rewind, nb::handle device, nb::handle gpu,
@@ -110,7 +63,12 @@ void make_cache(CacheHandle* self, nb::handle layers, nb::handle memory, nb::han
                      to_int(spill[1], {"Spill", "size"})};
   }
   options.model_id = unless_none(to_text, model_id, {"Cache", "model_id"}).value_or("");
-  for (const nb::handle store : stores) options.stores.push_back(to_store(store));
+  std::vector<std::shared_ptr<PythonStore>> python_stores;
+  for (const nb::handle store : stores) {
+    auto in_python =
+        std::dynamic_pointer_cast<PythonStore>(options.stores.emplace_back(to_store(store)));
+    if (in_python != nullptr) python_stores.push_back(std::move(in_python));
+  }
   const bool has_stores = !options.stores.empty();
   auto model = std::make_shared<Model>();
   if (!gpu.is_none()) model->device = Device::cuda(nb::cast<int32_t>(gpu));
@@ -121,48 +79,70 @@ void make_cache(CacheHandle* self, nb::handle layers, nb::handle memory, nb::han
     const Kind kind = nb::cast<bool>(item.attr("_in_torch")) ? Kind::kTorch : Kind::kNumPy;
     model->states.push_back({state.shape, state.dtype, kind});
   }
-  new (self) CacheHandle{Cache(std::move(options)), std::move(model), has_stores};
+  new (self)
+      CacheHandle{CacheOwner({Cache(std::move(options)), has_stores, std::move(python_stores)}),
+                  std::move(model)};
+}
+
+std::string to_scope(nb::handle scope, const char* call) {
+  return unless_none(to_text, scope, {call, "scope"}).value_or("");
 }
 
 SequenceHandle make_sequence(CacheHandle& self, nb::handle tokens, nb::handle scope,
-                             nb::handle limit) {
+                             nb::handle limit, nb::handle stores) {
   std::vector<Token> prompt;
   if (!tokens.is_none()) prompt = to_ints(tokens, {"sequence", "tokens"});
-  const LookupOptions options{
-      .scope = unless_none(to_text, scope, {"sequence", "scope"}).value_or(""),
-      .limit = unless_none(to_int, limit, {"sequence", "limit"})};
-  return {without_gil([&] { return self.cache.sequence(prompt, options); }), self.model};
+  const LookupOptions options{.scope = to_scope(scope, "sequence"),
+                              .limit = unless_none(to_int, limit, {"sequence", "limit"}),
+                              .stores = to_bool(stores, {"sequence", "stores"})};
+  return {without_gil([&] { return self.cache().sequence(prompt, options); }), self.model};
+}
+
+int64_t match(const CacheHandle& self, nb::handle tokens, nb::handle scope) {
+  const std::vector<Token> prompt = to_ints(tokens, {"match", "tokens"});
+  return self.cache().match(prompt, {.scope = to_scope(scope, "match")});
+}
+
+Prefetch prefetch(CacheHandle& self, nb::handle tokens, nb::handle scope) {
+  const std::vector<Token> prompt = to_ints(tokens, {"prefetch", "tokens"});
+  return self.cache().prefetch(prompt, {.scope = to_scope(scope, "prefetch")});
+}
+
+nb::object last_store_error(const CacheHandle& self) {
+  const std::optional<std::string> message = self.cache().last_store_error();
+  return message ? to_message(*message) : nb::none();
 }
 
 SequenceHandle load(CacheHandle& self, nb::handle path) {
   const std::string name = to_path(path, {"load", "path"});
-  return {without_gil([&] { return self.cache.load(name); }), self.model};
+  return {without_gil([&] { return self.cache().load(name); }), self.model};
 }
 
 void flush(CacheHandle& self) {
-  without_gil([&] { self.cache.flush(); });
+  without_gil([&] { self.cache().flush(); });
 }
 
 StepHandle make_step(CacheHandle& self, nb::handle entries, nb::handle parents,
                      nb::handle bidirectional, nb::handle per_token, nb::handle stream,
                      nb::handle stream_owner) {
-  Batch batch(entries, "step");
+  Batch batch(entries, "step", true);
   if (!parents.is_none()) batch.set_parents(parents);
   if (!bidirectional.is_none()) batch.set_bidirectional(bidirectional);
   const StepOptions options{.per_token = to_bool(per_token, {"step", "per_token"}),
                             .stream = to_stream(stream)};
-  Step step = without_gil([&] { return self.cache.step(batch.appends(), options); });
+  Step step = without_gil([&] { return self.cache().step(batch.appends(), options); });
   return {nb::borrow(stream_owner),    options.stream, std::move(step), self.model,
           std::ssize(batch.appends()), batch.tokens()};
 }
 
 bool fits(const CacheHandle& self, nb::handle entries, nb::handle per_token) {
-  const Batch batch(entries, "fits");
-  return self.cache.fits(batch.appends(), {.per_token = to_bool(per_token, {"fits", "per_token"})});
+  const Batch batch(entries, "fits", false);
+  const StepOptions options{.per_token = to_bool(per_token, {"fits", "per_token"})};
+  return self.beside_writer([&] { return self.cache().fits(batch.appends(), options); });
 }
 
 nb::dict stats(const CacheHandle& self) {
-  const Stats now = self.cache.stats();
+  const Stats now = self.beside_writer([&] { return self.cache().stats(); });
   nb::dict fields;
   fields["page_size"] = now.page_size;
   fields["used_bytes"] = now.used_bytes;
@@ -177,25 +157,46 @@ nb::dict stats(const CacheHandle& self) {
 }
 
 void drop_cached(CacheHandle& self) {
-  without_gil([&] { self.cache.drop_cached(); });
+  without_gil([&] { self.cache().drop_cached(); });
 }
 
 }  // namespace
 
 void bind_cache(nb::module_& module) {
-  nb::class_<CacheHandle>(module, "Cache")
+  nb::class_<Prefetch>(
+      module, "Prefetch", nb::is_final(),
+      "What `Cache.prefetch` has started. Dropping it cancels nothing, and it holds no page.")
+      .def("done", &Prefetch::done, "Whether it has ended, with or without a hit.")
+      .def(
+          "wait", [](const Prefetch& self) { without_gil([&] { self.wait(); }); },
+          "Returns once it is `done`.")
+      .attr("__module__") = "pagedkv";
+  static const std::array<PyType_Slot, 3> kSlots = {
+      {{Py_tp_traverse, reinterpret_cast<void*>(traverse_cache)},
+       {Py_tp_finalize, reinterpret_cast<void*>(finalize_cache)},
+       {0, nullptr}}};
+  nb::class_<CacheHandle>(module, "Cache", nb::type_slots(kSlots.data()))
       .def("__init__", make_cache, any("layers"), any("memory"), any("states"), any("page_size"),
            any("rewind"), any("device"), any("gpu"), any("threads"), any("torch_library"),
            any("spill"), any("model_id"), any("stores"))
       .def("load", load, any("path"))
       .def("flush", flush)
-      .def("sequence", make_sequence, any("tokens"), any("scope"), any("limit"))
+      .def("sequence", make_sequence, any("tokens"), any("scope"), any("limit"), any("stores"))
+      .def("match", match, any("tokens"), any("scope"))
+      .def("prefetch", prefetch, any("tokens"), any("scope"))
+      .def("last_store_error", last_store_error)
       .def("step", make_step, any("batch"), any("parents"), any("bidirectional"), any("per_token"),
            any("stream"), any("stream_owner"))
       .def("fits", fits, any("batch"), any("per_token"))
       .def("stats", stats)
-      .def("page_count", [](const CacheHandle& self) { return self.cache.page_count(); })
+      .def("page_count", [](const CacheHandle& self) { return self.cache().page_count(); })
       .def("drop_cached", drop_cached);
+  module.def("finish_writes", finish_writes);
+  module.def("shut_down", shut_down);
+  module.def("start_process", [](uint64_t main_thread) {
+    reset_threads(main_thread);
+    forget_caches();
+  });
 }
 
 }  // namespace pagedkv::python

@@ -1,5 +1,4 @@
 #include <exception>
-#include <string_view>
 
 #include "arguments.h"
 #include "bindings.h"
@@ -9,18 +8,12 @@
 namespace pagedkv::python {
 namespace {
 
-/// A message may quote a path or a record's bytes, which need not be UTF-8.
-nb::object message_of(const Error& error) {
-  const std::string_view text = error.what();
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-}
-
 void set_error(nb::handle type, const Error& error) {
-  PyErr_SetObject(type.ptr(), message_of(error).ptr());
+  PyErr_SetObject(type.ptr(), to_message(error.what()).ptr());
 }
 
 void set_error(nb::handle type, const IoError& error) {
-  const nb::object message = message_of(error);
+  const nb::object message = to_message(error.what());
   const nb::object raised = error.code() != 0 ? type(error.code(), message) : type(message);
   PyErr_SetObject(type.ptr(), raised.ptr());
 }

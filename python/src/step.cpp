@@ -23,10 +23,17 @@ nb::object to_numpy(const std::vector<T>& values) {
   return to_numpy(values, sizeof(T) == 4 ? DType::kInt32 : DType::kInt64, {std::ssize(values)});
 }
 
-nb::object positions(const StepHandle& self) { return to_numpy(self.step.positions()); }
+// These wait while another thread attends, and that thread may need the GIL to handle signals.
+bool is_open(const StepHandle& self) {
+  return without_gil([&] { return self.step.is_open(); });
+}
+
+nb::object positions(const StepHandle& self) {
+  return to_numpy(without_gil([&] { return self.step.positions(); }));
+}
 
 nb::object page_table(const StepHandle& self) {
-  const PageTable table = self.step.page_table();
+  const PageTable table = without_gil([&] { return self.step.page_table(); });
   return nb::module_::import_("pagedkv._page_table")
       .attr("PageTable")(to_numpy(table.copies, DType::kInt64, {std::ssize(table.copies), 2}),
                          to_numpy(table.slots), to_numpy(table.indptr), to_numpy(table.indices),
@@ -129,7 +136,7 @@ void leave(StepHandle& self, nb::handle error_type, nb::handle /*error*/, nb::ha
 
 nb::str describe_step(const StepHandle& self) {
   return nb::str("<pagedkv.Step of {} tokens in {} sequences, {}>")
-      .format(self.tokens, self.sequences, self.step.is_open() ? "open" : "ended");
+      .format(self.tokens, self.sequences, is_open(self) ? "open" : "ended");
 }
 
 }  // namespace
@@ -149,9 +156,8 @@ void bind_step(nb::module_& module) {
       .def("__exit__", leave, any("error_type"), any("error"), any("traceback"))
       .def("__repr__", describe_step)
       .def_prop_ro("positions", positions, "The position of each new token, as NumPy int64.")
-      .def_prop_ro(
-          "is_open", [](const StepHandle& self) { return self.step.is_open(); },
-          "False once it is committed or aborted, and in a child process.")
+      .def_prop_ro("is_open", is_open,
+                   "False once it is committed or aborted, and in a child process.")
       .def("write", write, any("layer"), any("k"), optional("v"),
            "Stores the new tokens of `layer` without attending. A latent layer takes no `v`.")
       .def("attend", attend, any("layer"), any("q"), optional("k"), optional("v"), nb::kw_only(),

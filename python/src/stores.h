@@ -1,4 +1,4 @@
-// Stores, both ways: the library's for Python to call, and Python's for a cache to call.
+// The library's stores, for Python to call.
 #pragma once
 
 #include <memory>

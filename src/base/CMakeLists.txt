@@ -1,1 +1,1 @@
-pagedkv_add_sources(check.cpp dtype.cpp views.cpp)
+pagedkv_add_sources(check.cpp dtype.cpp interrupt.cpp views.cpp)

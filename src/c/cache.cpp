@@ -38,6 +38,13 @@ class Appends {
   std::vector<Append> appends_;
 };
 
+LookupOptions to_lookup_options(const pagedkv_lookup_options* options) {
+  const pagedkv_lookup_options given = read(options, "options");
+  return {.scope = given.scope != nullptr ? given.scope : "",
+          .limit = flagged(given.has_limit, given.limit, "limit"),
+          .stores = given.no_stores == 0};
+}
+
 StepOptions to_step_options(const pagedkv_step_options* options) {
   const pagedkv_step_options given = read(options, "options");
   return {.per_token = given.per_token != 0, .stream = static_cast<Stream>(given.stream)};
@@ -55,12 +62,38 @@ pagedkv_status pagedkv_cache_sequence(pagedkv_cache* cache, const int64_t* token
                                       const pagedkv_lookup_options* options,
                                       pagedkv_sequence** sequence) {
   return create(__func__, sequence, [&] {
-    const pagedkv_lookup_options given = read(options, "options");
-    const LookupOptions lookup{.scope = given.scope != nullptr ? given.scope : "",
-                               .limit = flagged(given.has_limit, given.limit, "limit")};
+    const LookupOptions lookup = to_lookup_options(options);
     return unwrap(cache).sequence(array(tokens, count, "tokens"), lookup);
   });
 }
+
+pagedkv_status pagedkv_cache_match(const pagedkv_cache* cache, const int64_t* tokens, int64_t count,
+                                   const pagedkv_lookup_options* options, int64_t* length) {
+  return guard(__func__, [&] {
+    const LookupOptions lookup = to_lookup_options(options);
+    required(length, "length") = unwrap(cache).match(array(tokens, count, "tokens"), lookup);
+  });
+}
+
+pagedkv_status pagedkv_cache_prefetch(pagedkv_cache* cache, const int64_t* tokens, int64_t count,
+                                      const pagedkv_lookup_options* options,
+                                      pagedkv_prefetch** prefetch) {
+  return create(__func__, prefetch, [&] {
+    const LookupOptions lookup = to_lookup_options(options);
+    return unwrap(cache).prefetch(array(tokens, count, "tokens"), lookup);
+  });
+}
+
+pagedkv_status pagedkv_prefetch_done(const pagedkv_prefetch* prefetch, int32_t* done) {
+  return guard(__func__,
+               [&] { required(done, "done") = required(prefetch, "prefetch").prefetch.done(); });
+}
+
+pagedkv_status pagedkv_prefetch_wait(const pagedkv_prefetch* prefetch) {
+  return guard(__func__, [&] { required(prefetch, "prefetch").prefetch.wait(); });
+}
+
+void pagedkv_prefetch_destroy(pagedkv_prefetch* prefetch) { delete prefetch; }
 
 pagedkv_status pagedkv_cache_load(pagedkv_cache* cache, const char* path,
                                   pagedkv_sequence** sequence) {
@@ -69,6 +102,15 @@ pagedkv_status pagedkv_cache_load(pagedkv_cache* cache, const char* path,
 
 pagedkv_status pagedkv_cache_flush(pagedkv_cache* cache) {
   return guard(__func__, [&] { unwrap(cache).flush(); });
+}
+
+pagedkv_status pagedkv_cache_last_store_error(const pagedkv_cache* cache, const char** message) {
+  thread_local std::optional<std::string> text;
+  return guard(__func__, [&] {
+    const char*& result = required(message, "message");
+    text = unwrap(cache).last_store_error();
+    result = text ? text->c_str() : nullptr;
+  });
 }
 
 pagedkv_status pagedkv_cache_step(pagedkv_cache* cache, const pagedkv_append* batch, int64_t count,

@@ -17,6 +17,10 @@ struct pagedkv_sequence {
   pagedkv::Sequence sequence;
 };
 
+struct pagedkv_prefetch {
+  pagedkv::Prefetch prefetch;
+};
+
 struct pagedkv_step {
   pagedkv::Step step;
   mutable std::mutex mutex{};                         // Guards `table`.

@@ -2,6 +2,7 @@ pagedkv_add_sources(
   batch.cpp
   build_info.cpp
   cache.cpp
+  lookups.cpp
   records.cpp
   sequence.cpp
   spill.cpp

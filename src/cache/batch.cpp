@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <unordered_map>
-#include <unordered_set>
+#include <utility>
 
 #include "base/check.h"
 
@@ -30,6 +30,8 @@ SequencePages& pages_of(Member member, const CacheImpl& cache, const Sequence* s
   if (impl == nullptr || !impl->pages) fail(member, " is closed; leave it out");
   require(impl->pages->pending == nullptr, member,
           " is in another open step; commit or abort that first");
+  require(std::exchange(impl->last_batch, cache.batches) != cache.batches, member,
+          " is named twice; give all its new tokens at once");
   return *impl->pages;
 }
 
@@ -104,24 +106,21 @@ Accepted check_path(Member member, const PendingAppend& pending, std::span<const
 
 }  // namespace
 
-std::vector<PendingAppend> resolve_batch(std::string_view call, const CacheImpl& cache,
+std::vector<PendingAppend> resolve_batch(std::string_view call, CacheImpl& cache,
                                          std::span<const Append> batch,
                                          const StepOptions& options) {
   require(!batch.empty(), call, ": the batch is empty; give at least one sequence");
   std::vector<PendingAppend> appends(batch.size());
-  std::unordered_set<const SequencePages*> seen;
+  ++cache.batches;
   int64_t tokens = 0;
   for (size_t i = 0; i < batch.size(); ++i) {
     const Member member{call, i};
     PendingAppend& pending = appends[i];
     pending.sequence = &pages_of(member, cache, batch[i].sequence);
-    require(batch.size() == 1 || seen.insert(pending.sequence).second, member,
-            " is named twice; give all its new tokens at once");
     pending.count = count_of(member, batch[i]);
     require(pending.count <= kMaxBatchTokens - tokens, member, " has ", pending.count,
             " new tokens, which overflows the ", kMaxBatchTokens, " that a step can take");
     tokens += pending.count;
-    pending.tokens.assign(batch[i].tokens.begin(), batch[i].tokens.end());
     if (!batch[i].bidirectional.empty()) {
       require(!cache.is_external(), member,
               " has bidirectional ranges, which the page table of device \"external\" cannot"

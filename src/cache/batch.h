@@ -11,8 +11,8 @@
 
 namespace pagedkv::detail {
 
-/// Needs the cache's lock. Errors: InvalidArgument.
-std::vector<PendingAppend> resolve_batch(std::string_view call, const CacheImpl& cache,
+/// It leaves out the token ids. Needs the cache's lock. Errors: InvalidArgument.
+std::vector<PendingAppend> resolve_batch(std::string_view call, CacheImpl& cache,
                                          std::span<const Append> batch, const StepOptions& options);
 
 /// What stays of each sequence of an open step. It points into `accept`.

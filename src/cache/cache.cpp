@@ -94,19 +94,30 @@ std::shared_ptr<detail::CacheImpl> make_impl(const CacheOptions& options) {
           }};
 }
 
-/// Sequences may keep the cache alive, but its thread ends with the handle.
+/// Sequences may keep the cache alive, but its threads end with the handle.
 void stop_writing(const std::shared_ptr<detail::CacheImpl>& impl) {
   if (impl == nullptr || !impl->stores || impl->inherited()) return;
   std::unique_lock lock(impl->mutex);
   impl->stores->stop(lock);
 }
 
-/// Lets the write queue copy out pages that the batch may evict. It may release the lock for a
-/// while, so resolve the batch again afterwards.
-void make_room(std::string_view call, detail::CacheImpl& cache, std::unique_lock<std::mutex>& lock,
-               std::span<const Append> batch, const StepOptions& options) {
-  if (!cache.stores || cache.stores->queue().idle()) return;
-  cache.stores->make_room(lock, resolve_batch(call, cache, batch, options), options.per_token);
+/// A batch, and the pages that it needs.
+struct SizedBatch {
+  std::vector<PendingAppend> appends;
+  PageNeeds needs;
+};
+
+/// Writes and prefetches that are under way first get out of the batch's way, for which the lock
+/// may be released for a while.
+SizedBatch size_batch(std::string_view call, detail::CacheImpl& cache,
+                      std::unique_lock<std::mutex>& lock, std::span<const Append> batch,
+                      const StepOptions& options, bool only_asking) {
+  for (bool busy = cache.stores && !cache.stores->idle();;) {
+    SizedBatch sized{resolve_batch(call, cache, batch, options), {}};
+    sized.needs = page_needs(cache.manager, sized.appends, options.per_token);
+    if (!busy) return sized;
+    busy = cache.stores->make_room(lock, sized.needs.counts, std::ssize(batch), only_asking);
+  }
 }
 
 }  // namespace
@@ -178,7 +189,7 @@ const LayerSpec& CacheImpl::layer(std::string_view call, int64_t index) const {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): by value, to take a braced list.
 Cache::Cache(CacheOptions options) : impl_(make_impl(options)) {
-  if (impl_->stores) impl_->stores->queue().set_owner(impl_);
+  if (impl_->stores) impl_->stores->set_owner(impl_);
 }
 
 Cache::Cache(Cache&&) noexcept = default;
@@ -189,25 +200,6 @@ Cache& Cache::operator=(Cache&& other) noexcept {
   return *this;
 }
 
-Sequence Cache::sequence(std::span<const Token> prompt, const LookupOptions& options) {
-  detail::CacheImpl& cache = impl_of("sequence", impl_);
-  const int64_t limit = options.limit.value_or(kEndless);
-  require(limit >= 0, "sequence: limit is ", limit, "; it cannot be negative");
-  // The last token is always computed, since the model needs its output.
-  const int64_t longest = std::clamp<int64_t>(std::ssize(prompt) - 1, 0, limit);
-  auto sequence = std::make_shared<detail::SequenceImpl>(impl_);
-  auto lock = cache.lock("sequence");
-  std::optional<SequencePages>& hit = sequence->pages;
-  hit.emplace(cache.manager.open(options.scope, prompt.first(longest)));
-  if (cache.stores) {
-    cache.stores->extend_hit(lock, hit, options.scope, prompt, longest);
-    cache.stores->opened(*hit);
-  }
-  cache.lookup_tokens += std::ssize(prompt);
-  cache.hit_tokens += hit->length;
-  return detail::Access::wrap(std::move(sequence));
-}
-
 Step Cache::step(std::span<const Append> batch, const StepOptions& options) {
   detail::CacheImpl& cache = impl_of("step", impl_);
   cache.check_stream("step", options.stream);
@@ -215,15 +207,16 @@ Step Cache::step(std::span<const Append> batch, const StepOptions& options) {
   step->cache = impl_;
   step->per_token = options.per_token;
   step->sequences.reserve(batch.size());
-  std::vector<PendingAppend> appends;
-  PageNeeds needs;
+  SizedBatch sized;
   auto lock = cache.lock_for_pages("step", [&](std::unique_lock<std::mutex>& held) {
-    make_room("step", cache, held, batch, options);
-    appends = resolve_batch("step", cache, batch, options);
-    needs = page_needs(cache.manager, appends, options.per_token);
-    return std::span(needs.counts);
+    sized = size_batch("step", cache, held, batch, options, false);
+    return std::span(sized.needs.counts);
   });
-  step->transaction.emplace(cache.manager, std::move(appends), options.per_token, needs);
+  for (size_t i = 0; i < batch.size(); ++i) {
+    sized.appends[i].tokens.assign(batch[i].tokens.begin(), batch[i].tokens.end());
+  }
+  step->transaction.emplace(cache.manager, std::move(sized.appends), options.per_token,
+                            sized.needs);
   for (const Append& append : batch) {
     step->sequences.push_back(detail::Access::impl(*append.sequence));
   }
@@ -235,9 +228,8 @@ Step Cache::step(std::span<const Append> batch, const StepOptions& options) {
 bool Cache::fits(std::span<const Append> batch, const StepOptions& options) const {
   detail::CacheImpl& cache = impl_of("fits", impl_);
   auto lock = cache.lock("fits");
-  make_room("fits", cache, lock, batch, options);
-  const std::vector<PendingAppend> appends = resolve_batch("fits", cache, batch, options);
-  return cache.manager.pool().fits(page_needs(cache.manager, appends, options.per_token).counts);
+  const SizedBatch sized = size_batch("fits", cache, lock, batch, options, true);
+  return cache.manager.pool().fits(sized.needs.counts);
 }
 
 void Cache::drop_cached() {
@@ -264,7 +256,7 @@ Stats Cache::stats() const {
           .lookup_tokens = cache.lookup_tokens,
           .hit_tokens = cache.hit_tokens,
           .evicted_pages = pool.evicted_pages(),
-          .store_errors = cache.stores ? cache.stores->errors() : 0};
+          .store_errors = cache.stores ? cache.stores->stores().errors() : 0};
 }
 
 int64_t Cache::page_count() const {

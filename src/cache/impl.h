@@ -1,11 +1,14 @@
 // What the public handles point to.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "backend/backend.h"
@@ -73,7 +76,7 @@ struct CacheImpl {
   const uint64_t generation = process_generation();
   const Device device;  // Of the tensors that steps take.
   const Model model;
-  // The cache's lock. It guards `manager`, `stores`, the two counters and every `SequencePages`. It
+  // The cache's lock. It guards `manager`, `stores`, the counters and every `SequencePages`. It
   // is never held during a step's kernels or I/O. The other members do not change after
   // construction.
   std::mutex mutex;
@@ -88,6 +91,7 @@ struct CacheImpl {
   std::optional<PrefixStores> stores;      // Empty if no stores were given.
   int64_t lookup_tokens = 0;
   int64_t hit_tokens = 0;
+  uint64_t batches = 0;  // Numbers the batches of `step` and `fits`.
 };
 
 /// Errors: InvalidArgument for a handle that was moved from.
@@ -112,6 +116,7 @@ struct SequenceImpl {
 
   const std::shared_ptr<CacheImpl> cache;
   std::optional<SequencePages> pages;  // Empty once closed.
+  uint64_t last_batch = 0;  // The number of the last batch that named it. It finds repeats.
 };
 
 struct StepImpl {
@@ -124,11 +129,15 @@ struct StepImpl {
   void start(Stream stream);
   /// The plan of a group, made on first use. With `causal` it ignores bidirectional ranges.
   const AttentionPlan& plan(size_t group, bool causal);
+  [[nodiscard]] bool reentered() const { return attending == std::this_thread::get_id(); }
   void abort() noexcept;
   void end() noexcept;
 
   std::shared_ptr<CacheImpl> cache;
-  std::mutex mutex;  // Guards the members below. Taken before the cache's.
+  // The thread that is in `attend`. An interrupt check lets it call again while it holds `mutex`.
+  std::atomic<std::thread::id> attending;
+  std::mutex mutex;           // Guards the members below. Taken before the cache's.
+  bool abort_wanted = false;  // An interrupt check called `abort`, which must wait for `attend`.
   std::vector<std::shared_ptr<SequenceImpl>> sequences;
   bool per_token = false;
   std::optional<Transaction> transaction;  // Empty once the step has ended.
@@ -141,10 +150,16 @@ struct StepImpl {
   std::vector<bool> states_written;
 };
 
+struct PrefetchImpl {
+  const uint64_t generation = process_generation();
+  std::shared_future<void> done;
+};
+
 /// Reaches the private members of the public handles.
 struct Access {
   static Sequence wrap(std::shared_ptr<SequenceImpl> impl) { return Sequence(std::move(impl)); }
   static Step wrap(std::unique_ptr<StepImpl> impl) { return Step(std::move(impl)); }
+  static Prefetch wrap(std::unique_ptr<PrefetchImpl> impl) { return Prefetch(std::move(impl)); }
   static const std::shared_ptr<SequenceImpl>& impl(const Sequence& handle) { return handle.impl_; }
 };
 
@@ -154,6 +169,7 @@ namespace pagedkv {
 
 // Inline, so that a shared library does not export them with the rest of their classes.
 inline Sequence::Sequence(std::shared_ptr<detail::SequenceImpl> impl) : impl_(std::move(impl)) {}
+inline Prefetch::Prefetch(std::unique_ptr<detail::PrefetchImpl> impl) : impl_(std::move(impl)) {}
 inline Step::Step(std::unique_ptr<detail::StepImpl> impl) : impl_(std::move(impl)) {}
 
 }  // namespace pagedkv

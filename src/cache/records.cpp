@@ -1,7 +1,10 @@
 // The calls that move sequences to and from files and stores.
+#include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "cache/impl.h"
 #include "tiers/saved/saved_sequence.h"
 
@@ -17,7 +20,8 @@ void check_path(std::string_view call, const std::filesystem::path& path) {
 
 bool detail::CacheImpl::reserve(PendingLoad& load) {
   const auto locked = lock_for_pages("load", [&](std::unique_lock<std::mutex>& held) {
-    if (stores) stores->make_room(held, load);
+    while (stores && stores->make_room(held, load.missing(), 0, false)) {
+    }
     return load.missing();
   });
   if (!load.fits()) return false;
@@ -54,6 +58,21 @@ void Cache::flush() {
   detail::CacheImpl& cache = detail::impl_of("flush", impl_);
   auto lock = cache.lock("flush");
   if (cache.stores) cache.stores->flush(lock);
+}
+
+bool Cache::drain(std::optional<std::chrono::milliseconds> timeout) {
+  constexpr std::chrono::milliseconds kForever = std::chrono::years(100);  // More would overflow.
+  detail::CacheImpl& cache = detail::impl_of("drain", impl_);
+  const auto wait = std::clamp(timeout.value_or(kForever), {}, kForever);
+  const Deadline deadline = wait == kForever ? Deadline::max() : Deadline::clock::now() + wait;
+  auto lock = cache.lock("drain");
+  return !cache.stores || cache.stores->drain(lock, deadline);
+}
+
+std::optional<std::string> Cache::last_store_error() const {
+  const detail::CacheImpl& cache = detail::impl_of("last_store_error", impl_);
+  cache.check_process("last_store_error");
+  return cache.stores ? cache.stores->stores().last_error() : std::nullopt;
 }
 
 }  // namespace pagedkv

@@ -22,6 +22,8 @@ class OpenStep {
   OpenStep(std::string_view call, const std::unique_ptr<StepImpl>& impl) : call_(call) {
     if (impl != nullptr) {
       impl->cache->check_process(call);
+      require(!impl->reentered(), call,
+              ": this thread has interrupted an attend of the same step; let that return first");
       lock_ = std::unique_lock(impl->mutex);
     }
     if (impl == nullptr || !impl->transaction) fail(call, ": the step has ended; start another");
@@ -57,7 +59,7 @@ class OpenStep {
   /// It also attends, if it is told what with.
   void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v,
              const AttentionPlan* plan = nullptr, const AttendArguments* with = nullptr) const {
-    step->layers_written[layer] = false;  // It stays false if the host's executor throws half-way.
+    step->layers_written[layer] = false;  // It stays false if the call ends half-way.
     if (with != nullptr) {
       step->runner->write_and_attend(layer, k, v ? &*v : nullptr, *plan, *with);
     } else {
@@ -85,6 +87,21 @@ class OpenStep {
  private:
   std::string_view call_;
   std::unique_lock<std::mutex> lock_;
+};
+
+/// Marks this thread as inside `attend`.
+class Attending {
+ public:
+  explicit Attending(StepImpl& step) : step_(step) { step.attending = std::this_thread::get_id(); }
+  Attending(const Attending&) = delete;
+  Attending& operator=(const Attending&) = delete;
+  ~Attending() {
+    step_.attending = std::thread::id();
+    if (step_.abort_wanted) step_.abort();
+  }
+
+ private:
+  StepImpl& step_;
 };
 
 /// Names the first layer or state that the step has not written.
@@ -176,6 +193,7 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
                     open.step->cache->device},
                    q, out, options);
   const AttentionPlan& plan = step.plan(spec.group, options.causal);
+  const Attending attending(step);
   if (!k) return step.runner->attend(layer, plan, arguments);
   open.write(layer, *k, v, &plan, &arguments);
 }
@@ -227,12 +245,17 @@ void Step::commit(std::span<const Accept> accept) {
 
 void Step::abort() noexcept {
   if (impl_ == nullptr || impl_->cache->inherited()) return;
+  if (impl_->reentered()) {
+    impl_->abort_wanted = true;
+    return;
+  }
   const std::scoped_lock lock(impl_->mutex);
   impl_->abort();
 }
 
 bool Step::is_open() const {
   if (impl_ == nullptr || impl_->cache->inherited()) return false;
+  if (impl_->reentered()) return !impl_->abort_wanted;
   const std::scoped_lock lock(impl_->mutex);
   return impl_->transaction.has_value();
 }

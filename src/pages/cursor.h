@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +14,12 @@ namespace pagedkv {
 
 class PrefixIndex;
 struct PrefixNode;
+
+/// A digest of the first `position` tokens, which spares hashing them again for each record.
+struct PrefixDigest {
+  int64_t position = 0;
+  std::array<std::byte, 32> digest{};
+};
 
 /// Names a prefix in the prefix index, and keeps its token ids there, but not its pages. Every call
 /// but `length` needs the cache's lock, and so does the destructor. prefix_index.cpp defines them.
@@ -24,7 +33,13 @@ class Cursor {
 
   [[nodiscard]] int64_t length() const { return length_; }
   [[nodiscard]] const std::string& scope() const;
-  [[nodiscard]] std::vector<Token> tokens() const;
+  /// The ids from position `start` on.
+  [[nodiscard]] std::vector<Token> tokens(int64_t start = 0) const;
+
+  /// Leaves a digest for all cursors with the same first tokens. It may be forgotten.
+  void leave_digest(const PrefixDigest& digest) const;
+  /// The last digest that was left at or before `position`.
+  [[nodiscard]] std::optional<PrefixDigest> find_digest(int64_t position) const;
 
   /// A new cursor for at most the first `length` tokens of this one.
   [[nodiscard]] Cursor prefix(int64_t length) const noexcept;

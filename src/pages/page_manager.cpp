@@ -39,8 +39,9 @@ PageManager::PageManager(const Model& model, int64_t memory, int64_t rewind, int
           [this] { return pinned_slabs(); }),
       index_(model, rewind_, pool_) {}
 
-SequencePages PageManager::open(const std::string& scope, std::span<const Token> prompt) {
-  SequencePages sequence = index_.find(scope, prompt);
+SequencePages PageManager::open(const std::string& scope, std::span<const Token> prompt,
+                                bool count) {
+  SequencePages sequence = index_.find(scope, prompt, count);
   sequence.link_after(sequences_);
   return sequence;
 }

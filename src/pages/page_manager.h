@@ -18,8 +18,9 @@ class PageManager {
  public:
   PageManager(const Model& model, int64_t memory, int64_t rewind, int64_t spill);
 
-  /// A sequence that starts with the longest reusable prefix of `prompt`.
-  SequencePages open(const std::string& scope, std::span<const Token> prompt);
+  /// A sequence that starts with the longest reusable prefix of `prompt`. With `count`, this is a
+  /// use of the prefix, which eviction then keeps longer.
+  SequencePages open(const std::string& scope, std::span<const Token> prompt, bool count = true);
   SequencePages fork(const SequencePages& parent, int64_t at);
   void truncate(SequencePages& sequence, int64_t length);
   void slide(SequencePages& sequence, int64_t sinks, int64_t recent);

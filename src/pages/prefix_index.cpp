@@ -99,13 +99,25 @@ Cursor Cursor::prefix(int64_t length) const noexcept {
 
 const std::string& Cursor::scope() const { return *node_at(node_, 0)->scope; }
 
-std::vector<Token> Cursor::tokens() const {
-  std::vector<Token> ids(length_);
-  for (const PrefixNode* node = last_node(); node != nullptr; node = node->parent) {
-    const int64_t count = std::min(node->stop(), length_) - node->start;
-    std::copy_n(node->tokens.begin(), count, ids.begin() + node->start);
+std::vector<Token> Cursor::tokens(int64_t start) const {
+  std::vector<Token> ids(length_ - start);
+  for (const PrefixNode* node = last_node(); node->stop() > start; node = node->parent) {
+    const int64_t first = std::max(node->start, start);
+    std::copy_n(node->tokens.begin() + (first - node->start),
+                std::min(node->stop(), length_) - first, ids.begin() + (first - start));
   }
   return ids;
+}
+
+void Cursor::leave_digest(const PrefixDigest& digest) const {
+  node_at(node_, digest.position)->digest = std::make_unique<PrefixDigest>(digest);
+}
+
+std::optional<PrefixDigest> Cursor::find_digest(int64_t position) const {
+  for (const PrefixNode* node = node_at(node_, position); node != nullptr; node = node->parent) {
+    if (node->digest && node->digest->position <= position) return *node->digest;
+  }
+  return std::nullopt;
 }
 
 PrefixIndex::PrefixIndex(const Model& model, int64_t rewind, Pool& pool)
@@ -155,10 +167,11 @@ PrefixNode* PrefixIndex::root_of(const std::string& scope) {
   return entry->second.get();
 }
 
-SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token> prompt) {
+PrefixIndex::Match PrefixIndex::longest_match(PrefixNode* root,
+                                              std::span<const Token> prompt) const {
   // [group]: the position from which no token is missing, up to the start of the current page.
   std::vector<int64_t> unbroken_from(model_.groups.size(), 0);
-  PrefixNode* node = root_of(scope);
+  PrefixNode* node = root;
   PrefixNode* best = node;
   int64_t best_length = 0;
   int64_t length = 0;
@@ -183,9 +196,20 @@ SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token>
       best_length = length;
     }
   }
-  count_hit(best_length == best->stop() ? best : best->parent);
   ranges.resize(ranges_before(ranges, best_length).size());
-  SequencePages sequence = sequence_at(best, best_length);
+  return {best, best_length, std::move(ranges)};
+}
+
+int64_t PrefixIndex::match(const std::string& scope, std::span<const Token> prompt) const {
+  const auto root = roots_.find(scope);
+  return root == roots_.end() ? 0 : longest_match(root->second.get(), prompt).length;
+}
+
+SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token> prompt,
+                                bool count) {
+  auto [node, length, ranges] = longest_match(root_of(scope), prompt);
+  if (count) count_hit(length == node->stop() ? node : node->parent);
+  SequencePages sequence = sequence_at(node, length);
   sequence.bidirectional = std::move(ranges);
   return sequence;
 }
@@ -501,8 +525,19 @@ void PrefixIndex::prune(PrefixNode* node) noexcept {
   }
 }
 
-void PrefixIndex::requeue(const Cursor& cursor) noexcept {
+void PrefixIndex::requeue(const Cursor& cursor, int64_t start) noexcept {
+  // Only a layer without a window needs all earlier pages, and whoever holds one holds those too.
+  const auto is_held = [&](const PrefixNode& node) {
+    for (size_t group = 0; group < node.pages.size(); ++group) {
+      const Page* page = node.pages[group];
+      if (model_.groups[group].window == Window{} && page != nullptr && page->refs() == 0) {
+        return false;
+      }
+    }
+    return true;
+  };
   for (PrefixNode* node = cursor.last_node(); node->parent != nullptr; node = node->parent) {
+    if (node->stop() <= start && is_held(*node)) return;
     const auto touch = [](Page* page) {
       if (page != nullptr) PageRef(page).reset();
     };

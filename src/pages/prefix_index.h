@@ -26,8 +26,10 @@ class PrefixIndex {
   ~PrefixIndex();
 
   /// A sequence that holds the longest prefix of `prompt` from which every layer and state can go
-  /// on. This counts as a use of that prefix.
-  SequencePages find(const std::string& scope, std::span<const Token> prompt);
+  /// on. With `count`, this counts as a use of that prefix.
+  SequencePages find(const std::string& scope, std::span<const Token> prompt, bool count);
+  /// The length of that prefix.
+  [[nodiscard]] int64_t match(const std::string& scope, std::span<const Token> prompt) const;
 
   /// The pages of `group` for `positions` of the cursor's prefix. Empty if any of them is gone.
   [[nodiscard]] GroupTable find_pages(const Cursor& cursor, size_t group, Range positions) const;
@@ -54,8 +56,9 @@ class PrefixIndex {
   void remove(Page* page) noexcept;
 
   /// Queues the cached pages of the cursor's prefix for eviction again, tail first. Call it after
-  /// releasing them in another order, which would evict a prefix before the pages that follow it.
-  static void requeue(const Cursor& cursor) noexcept;
+  /// releasing those from `start` on in another order, which would evict a prefix before the pages
+  /// that follow it.
+  void requeue(const Cursor& cursor, int64_t start) noexcept;
 
   /// The first position that a hit of `length` needs in `group`, for its window and the rewind.
   /// This needs no lock.
@@ -68,7 +71,14 @@ class PrefixIndex {
   friend class Cursor;
   friend class InvariantChecker;
 
+  struct Match {
+    PrefixNode* node;  // It holds the last token.
+    int64_t length = 0;
+    BidirectionalRanges ranges{};
+  };
+
   PrefixNode* root_of(const std::string& scope);
+  [[nodiscard]] Match longest_match(PrefixNode* root, std::span<const Token> prompt) const;
   [[nodiscard]] bool ends_page(const PrefixNode& node) const;
   [[nodiscard]] PrefixNode* earlier_in_page(const PrefixNode& node) const;
   [[nodiscard]] Page* reusable_page(const SequencePages& sequence, size_t group,

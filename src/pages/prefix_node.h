@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "pagedkv/sequence.h"
+#include "pages/cursor.h"
 #include "pages/eviction.h"
 #include "pages/page.h"
 
@@ -39,8 +40,9 @@ struct PrefixNode {
   // Other live pages and snapshots for the same tokens. One of them takes the place of a page that
   // is evicted, so that whatever a sequence holds can still be found.
   Page* duplicates = nullptr;
-  Usage usage;                         // Of the prefix that ends with this node.
-  const std::string* scope = nullptr;  // Only in a root, which has no tokens.
+  Usage usage;                           // Of the prefix that ends with this node.
+  std::unique_ptr<PrefixDigest> digest;  // For a position up to this node's end, or null.
+  const std::string* scope = nullptr;    // Only in a root, which has no tokens.
   std::multimap<Token, std::unique_ptr<PrefixNode>> children;  // By their first token.
 
   [[nodiscard]] int64_t stop() const { return start + std::ssize(tokens); }

@@ -11,6 +11,33 @@ namespace {
 // Back ends split work between spans, so a large page yields several.
 constexpr int64_t kMaxSpan = 256;
 
+// In a larger tree, multiplying every node with every earlier one would be mostly waste. Its nodes
+// go in groups, each of which meets only its own ancestors.
+constexpr int64_t kMaxDenseTree = 256;
+constexpr int64_t kTreeGroup = 64;
+// Masking a shorter gap between ancestors costs less than one more span.
+constexpr int64_t kMinTreeGap = 16;
+
+/// The nodes of `group` and their ancestors, with short gaps filled. `marks` has an item for each
+/// node, and is kept from one group to the next.
+std::vector<Range> with_ancestors(std::span<const int64_t> parents, Range group,
+                                  std::vector<int64_t>& marks) {
+  std::vector<int64_t> nodes;
+  for (int64_t node = group.start; node < group.stop; ++node) {
+    for (int64_t at = node; at >= 0 && marks[at] != group.stop; at = parents[at]) {
+      marks[at] = group.stop;
+      nodes.push_back(at);
+    }
+  }
+  std::ranges::sort(nodes);
+  std::vector<Range> runs;
+  for (const int64_t node : nodes) {
+    if (runs.empty() || node - runs.back().stop >= kMinTreeGap) runs.push_back({node, node});
+    runs.back().stop = node + 1;
+  }
+  return runs;
+}
+
 /// Counts the hidden positions below a given one.
 class HiddenCounter {
  public:
@@ -91,10 +118,9 @@ class RequestPlanner {
     }
   }
 
-  void add_spans(int64_t first_token) {
-    const std::span<const int64_t> positions = request_.positions;
-    const int64_t count = std::ssize(positions);
-    const int64_t before = request_.length - count;
+  /// Adds all keys but the nodes of a tree.
+  void add_spans() {
+    const int64_t before = request_.length - std::ssize(request_.positions);
     const bool tree = !request_.parents.empty();
     const RangeSet visible = RangeSet({0, tree ? before : request_.length})
                                  .without(visibility_.hidden)
@@ -105,10 +131,15 @@ class RequestPlanner {
       add({range.start, middle}, {.hidden_before = hidden_before, .sink = true});
       add({middle, range.stop}, {.hidden_before = hidden_before});
     }
-    for (int64_t node = 0; tree && node < count;) {
+  }
+
+  void add_nodes(int64_t first_token, Range nodes) {
+    const std::span<const int64_t> positions = request_.positions;
+    const int64_t before = request_.length - std::ssize(positions);
+    for (int64_t node = nodes.start; node < nodes.stop;) {
       const int64_t first = node;
       const bool sink = positions[first] < visibility_.sinks;
-      while (node < count && (positions[node] < visibility_.sinks) == sink) ++node;
+      while (node < nodes.stop && (positions[node] < visibility_.sinks) == sink) ++node;
       add({before + first, before + node}, {.hidden_before = hidden_.total(),
                                             .token = static_cast<int32_t>(first_token + first),
                                             .sink = sink});
@@ -143,16 +174,33 @@ void PlanBuilder::reserve(size_t requests, size_t tokens) {
 
 void PlanBuilder::add(const PlanRequest& request) {
   if (request.positions.empty()) return;
-  Reader reader{.first_token = plan_.queries.size(),
-                .token_count = request.positions.size(),
-                .first_span = plan_.spans.size()};
+  const int64_t first_token = std::ssize(plan_.queries);
+  const int64_t count = std::ssize(request.positions);
+  size_t first_span = plan_.spans.size();
+  const auto add_reader = [&](Range tokens) {
+    readers_.push_back({.first_token = static_cast<size_t>(first_token + tokens.start),
+                        .token_count = static_cast<size_t>(tokens.stop - tokens.start),
+                        .first_span = first_span,
+                        .span_count = plan_.spans.size() - first_span});
+    first_span = plan_.spans.size();
+  };
   const Visibility everything;
   RequestPlanner planner(request, request.visibility != nullptr ? *request.visibility : everything,
                          page_size_, window_, plan_);
   planner.add_queries();
-  planner.add_spans(static_cast<int64_t>(reader.first_token));
-  reader.span_count = plan_.spans.size() - reader.first_span;
-  readers_.push_back(reader);
+  planner.add_spans();
+  const int64_t nodes = std::ssize(request.parents);
+  if (nodes <= kMaxDenseTree) planner.add_nodes(first_token, {0, nodes});
+  add_reader({0, count});
+  if (nodes <= kMaxDenseTree) return;
+  std::vector<int64_t> marks(nodes);
+  for (int64_t start = 0; start < nodes; start += kTreeGroup) {
+    const Range group{start, std::min(start + kTreeGroup, nodes)};
+    for (const Range run : with_ancestors(request.parents, group, marks)) {
+      planner.add_nodes(first_token, run);
+    }
+    add_reader(group);
+  }
 }
 
 void PlanBuilder::add(const QueryGroup& group, const PageFinder& page_at) {

@@ -170,7 +170,7 @@ void run_tasks(Executor& executor, int64_t count, int64_t work,
   std::exception_ptr error;
   executor.parallel_for(static_cast<size_t>(count), [&](size_t i) {
     try {
-      task(static_cast<int64_t>(i));
+      if (!failed.load(std::memory_order_relaxed)) task(static_cast<int64_t>(i));
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }

@@ -17,7 +17,8 @@ std::shared_ptr<Executor> make_thread_pool(int64_t threads);
 std::shared_ptr<Executor> default_executor();
 
 /// Runs tasks on `executor`, or on this thread when waking others would cost more than `work`, the
-/// rough count of bytes moved or of multiply-adds. Rethrows the first exception of a task.
+/// rough count of bytes moved or of multiply-adds. The first exception of a task cancels the tasks
+/// that have not started, and is rethrown.
 void run_tasks(Executor& executor, int64_t count, int64_t work,
                const std::function<void(int64_t)>& task);
 

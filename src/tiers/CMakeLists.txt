@@ -2,6 +2,7 @@ pagedkv_add_sources(
   identity.cpp
   transfer.cpp
   prefixes/lookup.cpp
+  prefixes/prefetcher.cpp
   prefixes/prefix_records.cpp
   prefixes/prefix_stores.cpp
   prefixes/store_set.cpp

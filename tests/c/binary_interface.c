@@ -115,11 +115,12 @@ FIELD(cache_options, 96, const char*, model_id);
 FIELD(cache_options, 104, pagedkv_store* const*, stores);
 FIELD(cache_options, 112, int64_t, store_count);
 
-STRUCT(lookup_options, 32);
+STRUCT(lookup_options, 40);
 FIELD(lookup_options, 0, int64_t, struct_size);
 FIELD(lookup_options, 8, const char*, scope);
 FIELD(lookup_options, 16, int64_t, has_limit);
 FIELD(lookup_options, 24, int64_t, limit);
+FIELD(lookup_options, 32, int64_t, no_stores);
 
 STRUCT(append, 56);
 FIELD(append, 0, int64_t, struct_size);
@@ -231,6 +232,15 @@ FUNCTION(void, pagedkv_cache_destroy, (pagedkv_cache*));
 FUNCTION(pagedkv_status, pagedkv_cache_sequence,
          (pagedkv_cache*, const int64_t*, int64_t, const pagedkv_lookup_options*,
           pagedkv_sequence**));
+FUNCTION(pagedkv_status, pagedkv_cache_match,
+         (const pagedkv_cache*, const int64_t*, int64_t, const pagedkv_lookup_options*, int64_t*));
+FUNCTION(pagedkv_status, pagedkv_cache_prefetch,
+         (pagedkv_cache*, const int64_t*, int64_t, const pagedkv_lookup_options*,
+          pagedkv_prefetch**));
+FUNCTION(pagedkv_status, pagedkv_prefetch_done, (const pagedkv_prefetch*, int32_t*));
+FUNCTION(pagedkv_status, pagedkv_prefetch_wait, (const pagedkv_prefetch*));
+FUNCTION(void, pagedkv_prefetch_destroy, (pagedkv_prefetch*));
+FUNCTION(pagedkv_status, pagedkv_cache_last_store_error, (const pagedkv_cache*, const char**));
 FUNCTION(pagedkv_status, pagedkv_cache_load, (pagedkv_cache*, const char*, pagedkv_sequence**));
 FUNCTION(pagedkv_status, pagedkv_cache_flush, (pagedkv_cache*));
 FUNCTION(pagedkv_status, pagedkv_cache_step,

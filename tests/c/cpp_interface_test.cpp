@@ -57,7 +57,7 @@ STRUCT(CacheOptions, FIELD(layers, vector<Layer>), FIELD(memory, int64_t),
        FIELD(device, string), FIELD(threads, int64_t), FIELD(executor, std::shared_ptr<Executor>),
        FIELD(spill, optional<Spill>), FIELD(model_id, string),
        FIELD(stores, vector<std::shared_ptr<Store>>));
-STRUCT(LookupOptions, FIELD(scope, string), FIELD(limit, optional<int64_t>));
+STRUCT(LookupOptions, FIELD(scope, string), FIELD(limit, optional<int64_t>), FIELD(stores, bool));
 STRUCT(Append, FIELD(sequence, Sequence*), FIELD(count, int64_t), FIELD(tokens, span<const Token>),
        FIELD(parents, Ints), FIELD(bidirectional, span<const Range>));
 STRUCT(StepOptions, FIELD(per_token, bool), FIELD(stream, Stream));
@@ -151,7 +151,13 @@ void method(Signature Class::*) {}
 [[gnu::used]] void signatures() {
   method<Sequence(span<const Token>, const LookupOptions&)>(&Cache::sequence);
   method<Sequence(Path)>(&Cache::load);
+  method<int64_t(span<const Token>, const LookupOptions&) const>(&Cache::match);
+  method<Prefetch(span<const Token>, const LookupOptions&)>(&Cache::prefetch);
+  method<bool() const>(&Prefetch::done);
+  method<void() const>(&Prefetch::wait);
   method<void()>(&Cache::flush);
+  method<bool(optional<std::chrono::milliseconds>)>(&Cache::drain);
+  method<optional<string>() const>(&Cache::last_store_error);
   method<Step(span<const Append>, const StepOptions&)>(&Cache::step);
   method<bool(span<const Append>, const StepOptions&) const>(&Cache::fits);
   method<void()>(&Cache::drop_cached);

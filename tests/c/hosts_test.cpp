@@ -138,6 +138,38 @@ TEST(CStore, TheHostsOwnLastsAsLongAsItsLastUser) {
   EXPECT_EQ(host.destroyed, 1);
 }
 
+TEST(CStore, APrefetchBringsWhatMemoryLacks) {
+  MapStore host;
+  const Store store = host.open();
+  fill(store);
+  const Cache cache = cache_with(store);
+  const Ints prompt = count_up(0, kPrompt + 1);
+  auto in_memory = sized<pagedkv_lookup_options>();
+  in_memory.no_stores = 1;
+  EXPECT_EQ(length(make_sequence(cache, prompt, in_memory)), 0);
+  Owner<pagedkv_prefetch, pagedkv_prefetch_destroy> prefetch;
+  int32_t done = -1;
+  int64_t hit = -1;
+  {
+    const std::scoped_lock stall(host.mutex);
+    ASSERT_OK(pagedkv_cache_prefetch(cache, prompt.data(), kPrompt + 1, nullptr, prefetch.out()));
+    EXPECT_OK(pagedkv_prefetch_done(prefetch, &done));
+    EXPECT_OK(pagedkv_cache_match(cache, prompt.data(), kPrompt + 1, nullptr, &hit));
+    EXPECT_EQ(std::pair(done, hit), std::pair(0, int64_t{0}));
+  }
+  EXPECT_OK(pagedkv_prefetch_wait(prefetch));
+  EXPECT_OK(pagedkv_prefetch_done(prefetch, &done));
+  EXPECT_OK(pagedkv_cache_match(cache, prompt.data(), kPrompt + 1, nullptr, &hit));
+  EXPECT_EQ(std::pair(done, hit), std::pair(1, kPrompt));
+  const Sequence sequence = make_sequence(cache, prompt, in_memory);
+  ASSERT_EQ(length(sequence), kPrompt);
+  EXPECT_TRUE(agree(append(cache, sequence, {kPrompt}), expected_output(prompt), kFloat32Sums));
+  const char* message = "unset";
+  EXPECT_OK(pagedkv_cache_last_store_error(cache, &message));
+  EXPECT_EQ(message, nullptr);
+  EXPECT_TRUE(fails(pagedkv_prefetch_wait(nullptr), "prefetch"));
+}
+
 TEST(CStore, AHostThatBreaksTheContractIsACountedMiss) {
   using enum MapStore::Fault;
   MapStore host;
@@ -149,6 +181,9 @@ TEST(CStore, AHostThatBreaksTheContractIsACountedMiss) {
     const Cache cache = cache_with(store);
     EXPECT_EQ(length(make_sequence(cache, count_up(0, kPrompt + 1))), 0);
     EXPECT_GT(stats(cache).store_errors, 0);
+    const char* message = nullptr;
+    ASSERT_OK(pagedkv_cache_last_store_error(cache, &message));
+    EXPECT_TRUE(std::string_view(message).starts_with("store 0 failed in get")) << message;
 
     const char* const name = key.c_str();
     std::string value;

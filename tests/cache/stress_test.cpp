@@ -168,7 +168,12 @@ class Client {
   void open() {
     std::vector<Token> prompt(1 + below(70));
     std::iota(prompt.begin(), prompt.end(), 100 * below(5));
-    Sequence sequence = cache_.sequence(prompt);
+    const bool prefetches = below(2) == 0;
+    if (prefetches) {
+      const Prefetch prefetch = cache_.prefetch(prompt);
+      if (below(2) == 0) prefetch.wait();
+    }
+    Sequence sequence = cache_.sequence(prompt, {.stores = !prefetches});
     const auto hit = prompt.begin() + sequence.length();
     texts_.push_back({std::move(sequence), {prompt.begin(), hit}});
     grow(cache_, texts_.back(), {hit, prompt.end()});
@@ -231,8 +236,8 @@ TEST_P(Stress, EveryByteIsAccountedFor) {
       });
     }
   }
-  cache.flush();
-  invariants.expect_after("flush");
+  cache.drain();
+  invariants.expect_after("drain");
   EXPECT_GE(pool->calls, 20);
   EXPECT_GT(pool->worker_tasks, 0);
   EXPECT_LT(refused, kThreads * kOperations / 2);

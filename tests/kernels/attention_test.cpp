@@ -218,6 +218,23 @@ TEST_P(Kernels, BigTrees) {
   }
 }
 
+// Such trees are planned in groups of nodes, each with its own ancestors.
+TEST_P(Kernels, WideTreesUnderASlide) {
+  Random random(8);
+  for (const int64_t before : {0, 18, 90}) {
+    Layer layer{1, 1, 8, Format::kFloat16};
+    layer.rope = Rope{.by_rank = true};
+    Harness harness(one_layer(layer));
+    Twin twin = harness.sequence();
+    twin.slide(24, 20);
+    if (before > 0) harness.fill({{&twin, before}});
+    Twin other = twin.fork();
+    Indexes parents;
+    for (int64_t i = 0; i < 321; ++i) parents.push_back(random.between(-1, i - 1));
+    harness.run({{&other, 1}, {&twin, 321, {}, parents, Indexes{0}}});
+  }
+}
+
 TEST_P(Kernels, StalePoisonIsNeverRead) {
   for (const Format format : kFormats) {
     for (const int64_t page_size : {4, 32}) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/attention/shares.h"
+#include "plan/builder.h"
 
 namespace pagedkv {
 namespace {
@@ -97,6 +98,20 @@ TEST(Shares, GrowWhenFewOfAMachinesThreadsTakePart) {
 }
 TEST(Shares, OfAShortContextAreEven) {
   EXPECT_EQ(shares_of_two(130, 2), (std::vector<int64_t>{4, 4}));
+}
+
+TEST(Balance, TheWorkOfAStarGrowsWithItsNodes) {
+  const auto cost = [](int64_t nodes) {
+    std::vector<int64_t> parents(nodes, 0);
+    std::vector<int64_t> positions(nodes, 1);
+    parents[0] = -1;
+    positions[0] = 0;
+    PlanBuilder builder(kPageSize);
+    builder.add({nodes, positions, [](int64_t index) { return index; }, parents});
+    const AttentionPlan plan = std::move(builder).finish();
+    return cpu::Schedule(plan, kKvHeads, kHeadsPerKv).cost;
+  };
+  EXPECT_LE(cost(20'000), 11 * cost(2'000));
 }
 
 }  // namespace

@@ -42,7 +42,12 @@ CALLS = {
     },
     "Cache": "layers, *, memory, states=(), page_size=32, rewind=0, device='cpu', threads=None, "
     "model_id=None, spill=None, stores=()",
-    "Cache.sequence": "tokens=None, *, scope=None, limit=None",
+    "Cache.sequence": "tokens=None, *, scope=None, limit=None, stores=True",
+    "Cache.match": "tokens, *, scope=None",
+    "Cache.prefetch": "tokens, *, scope=None",
+    "Cache.last_store_error": "",
+    "Prefetch.done": "",
+    "Prefetch.wait": "",
     "Cache.step": "batch, *, parents=None, bidirectional=None, per_token=False, stream=None",
     "Cache.fits": "batch, *, per_token=False",
     "Cache.load": "path",
@@ -119,7 +124,15 @@ ERRORS = {
     "BadRecord": Exception,
     "IoError": OSError,
 }
-OTHERS = {"Sequence", "Step", "Store", "ops", "ops.AttentionPlan", "transformers.Handle"}
+OTHERS = {
+    "Prefetch",
+    "Sequence",
+    "Step",
+    "Store",
+    "ops",
+    "ops.AttentionPlan",
+    "transformers.Handle",
+}
 
 
 def public_names():

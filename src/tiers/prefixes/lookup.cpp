@@ -16,49 +16,53 @@ using Kind = Part::Kind;
 /// turns out to be gone or damaged is left out of the next round.
 class Lookup {
  public:
-  Lookup(const TransferContext& context, StoreSet& stores, const std::string& scope,
-         std::span<const Token> prompt, const SequencePages& hit, int64_t longest)
+  Lookup(const TransferContext& context, StoreSet& stores, const LookupRequest& request,
+         const SequencePages& hit)
       : context_(context),
         model_(context.model()),
-        scope_(scope),
+        request_(request),
         // A record that reaches past the longest hit can still serve it.
-        prompt_(prompt.first(std::min(std::ssize(prompt), round_up(longest, kBlockTokens)))),
-        stored_(context, stores,
-                PrefixKeys(context.identity, scope, {prompt_.begin(), prompt_.end()},
+        prompt_(request.prompt.first(
+            std::min(std::ssize(request.prompt), round_up(request.longest, kBlockTokens)))),
+        stored_(context, stores, request.call_store,
+                PrefixKeys(context.identity, request.scope, {prompt_.begin(), prompt_.end()},
                            hit.bidirectional)),
         have_(hit.length),
         resident_(have_ - have_ % model_.page_size),
-        longest_(longest) {}
+        longest_(request.longest) {}
 
-  void run(std::optional<SequencePages>& hit) {
+  void run(std::optional<SequencePages>& hit, std::optional<PendingLoad>& load) {
     shrink_to_memory();
     if (longest_ <= have_) return;
     probe_blocks();
     if (stored_.has({Kind::kRangesMarker, 0}) && find_ranges()) probe_blocks();
     for (int64_t length = choose(); length > have_; length = choose()) {
-      ReleaseUnderLock<PendingLoad> load(context_.mutex);
-      const Outline outline = outline_for(length);
-      std::unique_lock lock(context_.mutex);
-      load.emplace(context_.manager, outline, true);
-      const bool may_evict = load->may_evict();
-      lock.unlock();
-      if (may_evict && !verify(parts_up_to(length))) continue;
-      if (!context_.reserve(*load)) {
-        longest_ = length - (model_.states.empty() ? (length - 1) % model_.page_size + 1 : 1);
-        continue;
-      }
-      const std::optional<std::vector<Part>> parts = parts_for(*load);
-      if (!parts) {
-        longest_ = block_start(length - 1);
-      } else if (fill(*load, *parts)) {
-        lock.lock();
-        hit.emplace(load->finish());
-        return;
-      }
+      const bool filled = try_length(length, load);
+      const std::scoped_lock lock(context_.mutex);
+      if (filled && load) hit.emplace(load->finish());
+      load.reset();
+      if (filled) return;
     }
   }
 
  private:
+  /// Returns whether `holder` then has a whole hit of `length`.
+  bool try_length(int64_t length, std::optional<PendingLoad>& holder) {
+    const Outline outline = outline_for(length);
+    std::unique_lock lock(context_.mutex);
+    PendingLoad& load = holder.emplace(context_.manager, outline, true);
+    const bool may_evict = load.may_evict();
+    lock.unlock();
+    if (may_evict && !verify(parts_up_to(length))) return false;
+    if (!context_.reserve(load)) {
+      longest_ = length - (model_.states.empty() ? (length - 1) % model_.page_size + 1 : 1);
+      return false;
+    }
+    const std::optional<std::vector<Part>> parts = parts_for(load);
+    if (!parts) longest_ = block_start(length - 1);
+    return parts && fill(load, *parts);
+  }
+
   /// The first position that a hit of `length` takes from the stores.
   [[nodiscard]] int64_t first_fetched(size_t group, int64_t length) const {
     return std::max(resident_, context_.manager.index().first_needed(group, length));
@@ -73,7 +77,8 @@ class Lookup {
                          first_fetched(group, length) / model_.page_size);
       }
       if (!model_.states.empty()) counts.push_back(1);
-      return context_.manager.pool().fits(counts);
+      const Pool& pool = context_.manager.pool();
+      return request_.may_spill ? pool.fits(counts) : pool.memory().fits(counts);
     };
     if (fits(longest_)) return;
     for (int64_t low = have_; low < longest_;) {
@@ -133,17 +138,22 @@ class Lookup {
   }
 
   /// Whether the stores have the whole blocks before `start` that a hit of `length` needs.
-  [[nodiscard]] bool has_blocks(int64_t start, int64_t length) const {
+  bool has_blocks(int64_t start, int64_t length) {
+    if (gap_ && gap_->stop <= start && gap_->stop > first_fetched(gap_->group, length))
+      return false;
     for (size_t group = 0; group < model_.groups.size(); ++group) {
       for (int64_t at = start; at > first_fetched(group, length); at -= kBlockTokens) {
-        if (!stored_.has(whole_block(group, at - kBlockTokens))) return false;
+        const Part block = whole_block(group, at - kBlockTokens);
+        if (stored_.has(block)) continue;
+        gap_ = block;
+        return false;
       }
     }
     return true;
   }
 
   /// Whether a hit may end in the block from `start` on. This asks no store.
-  [[nodiscard]] bool worth_searching(int64_t start) const {
+  bool worth_searching(int64_t start) {
     const bool near_records = model_.states.empty()
                                   ? start <= have_ || stored_.has(whole_block(0, start)) ||
                                         stored_.has(whole_block(0, start - kBlockTokens))
@@ -186,7 +196,7 @@ class Lookup {
 
   [[nodiscard]] Outline outline_for(int64_t length) const {
     Outline outline;
-    outline.scope = scope_;
+    outline.scope = request_.scope;
     outline.tokens.assign(prompt_.begin(), prompt_.begin() + length);
     outline.length = length;
     const std::span<const Range> ranges = ranges_before(stored_.ranges(), length);
@@ -268,19 +278,21 @@ class Lookup {
 
   const TransferContext& context_;
   const Model& model_;
-  const std::string& scope_;
+  const LookupRequest& request_;
   const std::span<const Token> prompt_;
   StoredParts stored_;
   const int64_t have_;      // The length of the hit that the caller has.
   const int64_t resident_;  // Where the caller's whole pages end.
   int64_t longest_;
+  // The block that was last found missing. It rules out each hit past it without another search.
+  std::optional<Part> gap_;
 };
 
 }  // namespace
 
-void look_up(const TransferContext& context, StoreSet& stores, const std::string& scope,
-             std::span<const Token> prompt, int64_t longest, std::optional<SequencePages>& hit) {
-  Lookup(context, stores, scope, prompt, *hit, longest).run(hit);
+void look_up(const TransferContext& context, StoreSet& stores, const LookupRequest& request,
+             std::optional<SequencePages>& hit, std::optional<PendingLoad>& load) {
+  if (hit && hit->length < request.longest) Lookup(context, stores, request, *hit).run(hit, load);
 }
 
 }  // namespace pagedkv

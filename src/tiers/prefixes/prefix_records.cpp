@@ -16,33 +16,50 @@ const char* kind_name(Part::Kind kind) {
   return kNames[static_cast<size_t>(kind)];
 }
 
-}  // namespace
-
-PrefixKeys::PrefixKeys(const Metadata& identity, const std::string& scope,
-                       std::vector<Token> tokens, BidirectionalRanges ranges)
-    : tokens_(std::move(tokens)), ranges_(std::move(ranges)) {
+Digest root_digest(const Metadata& identity, const std::string& scope) {
   // No field holds a line break, so no two models or scopes give the same text.
   std::string root = "pagedkv " + std::to_string(kRecordVersion) + "\n";
   for (const auto& [field, value] : identity) root.append(field).append(" " + value + "\n");
   root += "scope " + escape(scope) + "\n";
-  chain_.push_back(sha256({bytes_of(root)}));
+  return sha256({bytes_of(root)});
+}
+
+}  // namespace
+
+PrefixKeys::PrefixKeys(const Metadata& identity, const std::string& scope,
+                       std::vector<Token> tokens, BidirectionalRanges ranges,
+                       const std::optional<PrefixDigest>& head)
+    : root_(root_digest(identity, scope)),
+      start_(head ? head->position : 0),
+      tokens_(std::move(tokens)),
+      ranges_(std::move(ranges)),
+      chain_{head ? head->digest : root_} {
   for (size_t start = 0; start + kBlockTokens <= tokens_.size(); start += kBlockTokens) {
     const auto block = std::span(tokens_).subspan(start, kBlockTokens);
     chain_.push_back(sha256({chain_.back(), bytes_of(std::string_view("\n")), bytes_of(block)}));
   }
 }
 
+PrefixDigest PrefixKeys::digest_at(int64_t position) const {
+  return {position, position == 0 ? root_ : chain_.at((position - start_) / kBlockTokens)};
+}
+
+std::span<const Token> PrefixKeys::tokens_in(Range positions) const {
+  if (positions.start >= positions.stop) return {};
+  return std::span(tokens_).subspan(positions.start - start_, positions.stop - positions.start);
+}
+
 std::string PrefixKeys::of(const Part& part) const {
   std::string label = std::string(kind_name(part.kind)) + ' ' + std::to_string(part.group);
   if (const auto ranges = ranges_before(ranges_, part.stop); part.has_pages() && !ranges.empty()) {
-    const auto ahead =
-        std::span(tokens_).first(std::max(ranges.back().stop, part.stop)).subspan(part.stop);
+    const auto ahead = tokens_in({part.stop, ranges.back().stop});
     label += ' ' + std::to_string(ranges.size()) + ' ' +
              to_hex(sha256({bytes_of(ranges), bytes_of(ahead)}));
   }
   label += '\n';
-  const auto rest = std::span(tokens_).first(part.stop).subspan(block_start(part.stop));
-  return to_hex(sha256({chain_[part.stop / kBlockTokens], bytes_of(label), bytes_of(rest)}));
+  const int64_t block = block_start(part.stop);
+  const Digest before = digest_at(block).digest;
+  return to_hex(sha256({before, bytes_of(label), bytes_of(tokens_in({block, part.stop}))}));
 }
 
 std::vector<std::string> PrefixKeys::of(std::span<const Part> parts) const {

@@ -3,12 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "pagedkv/sequence.h"
+#include "pages/cursor.h"
 #include "store/digest.h"
 #include "store/record/record.h"
 #include "tiers/transfer.h"
@@ -51,8 +53,12 @@ constexpr Part whole_block(size_t group, int64_t start) {
 /// their ids, so nothing that was computed with a range can be found without knowing that range.
 class PrefixKeys {
  public:
+  /// With `head`, `tokens` follow it, and parts must end within them or at position 0.
   PrefixKeys(const Metadata& identity, const std::string& scope, std::vector<Token> tokens,
-             BidirectionalRanges ranges);
+             BidirectionalRanges ranges, const std::optional<PrefixDigest>& head = {});
+
+  /// A `head` for later keys. `position` is the start of a block within the tokens.
+  [[nodiscard]] PrefixDigest digest_at(int64_t position) const;
 
   /// They must lie within the tokens.
   void set_ranges(BidirectionalRanges ranges) { ranges_ = std::move(ranges); }
@@ -62,9 +68,13 @@ class PrefixKeys {
   [[nodiscard]] std::vector<std::string> of(std::span<const Part> parts) const;
 
  private:
+  [[nodiscard]] std::span<const Token> tokens_in(Range positions) const;
+
+  Digest root_;    // Of the model and the scope.
+  int64_t start_;  // The position of the first of `tokens_`.
   std::vector<Token> tokens_;
   BidirectionalRanges ranges_;
-  std::vector<Digest> chain_;  // [block]: a digest of everything before that block.
+  std::vector<Digest> chain_;  // For each block from `start_` on: a digest of all before it.
 };
 
 /// The header of a part's record. `ranges` are those that it lists.

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/best_effort.h"
-#include "base/check.h"
+#include "base/interrupt.h"
 #include "tiers/prefixes/lookup.h"
 
 namespace pagedkv {
@@ -19,15 +19,26 @@ constexpr int64_t kMinPromptTokens = 16;
 
 }  // namespace
 
+void PrefixStores::set_owner(const std::weak_ptr<void>& owner) {
+  queue_.set_owner(owner);
+  prefetcher_.set_owner(owner);
+}
+
 void PrefixStores::extend_hit(Lock& lock, std::optional<SequencePages>& hit,
                               const std::string& scope, std::span<const Token> prompt,
                               int64_t longest) {
   if (hit->length >= longest) return;
   lock.unlock();
   try {
-    look_up(context_, stores_, scope, prompt, longest, hit);
-  } catch (const IoError&) {
-    stores_.count_errors(1);  // No room on the disk for spilled pages.
+    ReleaseUnderLock<PendingLoad> load(context_.mutex);
+    const auto call_store = [](const std::function<void()>& call) {
+      check_interrupt();
+      call();
+      check_interrupt();
+    };
+    look_up(context_, stores_, {scope, prompt, longest, true, call_store}, hit, load);
+  } catch (const IoError& error) {
+    stores_.count_error(error.what());  // No room on the disk for spilled pages.
   }
   lock.lock();
 }
@@ -53,7 +64,7 @@ void PrefixStores::committed(std::span<const PendingAppend> batch,
     tokens = tail ? 0 : tokens + count;
   }
 } catch (const std::bad_alloc&) {
-  stores_.count_errors(1);  // The step has committed, so only its writes may be lost.
+  stores_.count_error(kNoHeapForWrite);  // The step has committed, so only its writes may be lost.
 }
 
 void PrefixStores::closing(SequencePages& sequence) {
@@ -66,7 +77,7 @@ void PrefixStores::queue_tail(SequencePages& sequence) {
   // Destructors call this, so it must not throw.
   if (!best_effort(
           [&] { queue_.add(sequence, sequence.cursor.length(), true, Mode::kIfAbsent); })) {
-    stores_.count_errors(1);
+    stores_.count_error(kNoHeapForWrite);
   }
 }
 
@@ -76,20 +87,24 @@ void PrefixStores::queue_tails() {
   }
 }
 
-void PrefixStores::make_room(Lock& lock, std::span<const PendingAppend> batch, bool per_token) {
-  const Model& model = context_.model();
+bool PrefixStores::make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences,
+                             bool only_asking) {
+  const Pool& pool = context_.manager.pool();
   double bytes = 0;
-  for (const PendingAppend& append : batch) {
-    const auto pages = static_cast<double>(ceil_div(append.count, model.page_size) + 1);
-    for (const GroupSpec& group : model.groups) bytes += pages * group.page_bytes;
-    bytes += static_cast<double>(per_token ? append.count : 1) * model.snapshot_bytes;
+  double tail_bytes = 0;  // In a full cache, a sequence may take its last page from the index.
+  for (size_t kind = 0; kind < counts.size(); ++kind) {
+    const auto page_bytes = static_cast<double>(pool.memory().page_bytes(kind));
+    bytes += static_cast<double>(counts[kind]) * page_bytes;
+    tail_bytes += static_cast<double>(sequences) * page_bytes;
   }
-  const PageNeeds needs = page_needs(context_.manager, batch, per_token);
-  queue_.make_room(lock, bytes, context_.manager.pool().fits(needs.counts));
-}
-
-void PrefixStores::make_room(Lock& lock, PendingLoad& load) {
-  queue_.make_room(lock, static_cast<double>(load.missing_bytes()), load.fits());
+  queue_.make_room(lock, bytes + tail_bytes, pool.fits(counts));
+  if (prefetcher_.idle() || pool.fits(counts)) return false;
+  const int64_t held = prefetcher_.held_bytes();
+  const int64_t unused =
+      pool.free_bytes() + pool.cached_bytes() + pool.spill().capacity() - pool.spill().used_bytes();
+  if (held == 0 || (only_asking && bytes > static_cast<double>(unused + held))) return false;
+  prefetcher_.take_pages_back(lock);
+  return true;
 }
 
 void PrefixStores::flush(Lock& lock) {
@@ -97,7 +112,16 @@ void PrefixStores::flush(Lock& lock) {
   queue_.flush(lock);
 }
 
+bool PrefixStores::drain(Lock& lock, Deadline deadline) {
+  queue_.give_up_on_failure();
+  queue_tails();
+  const bool fetched = prefetcher_.cancel(lock, deadline);
+  return queue_.flush(lock, deadline) && fetched;
+}
+
 void PrefixStores::stop(Lock& lock) {
+  queue_.give_up_on_failure();
+  prefetcher_.stop(lock);
   queue_tails();
   queue_.stop(lock);
 }

@@ -11,6 +11,7 @@
 
 #include "pages/sequence_pages.h"
 #include "pages/transaction.h"
+#include "tiers/prefixes/prefetcher.h"
 #include "tiers/prefixes/store_set.h"
 #include "tiers/prefixes/write_queue.h"
 #include "tiers/transfer.h"
@@ -23,7 +24,13 @@ class PrefixStores {
   using Lock = WriteQueue::Lock;
 
   PrefixStores(const TransferContext& context, std::vector<std::shared_ptr<Store>> stores)
-      : context_(context), stores_(std::move(stores)), queue_(context, stores_) {}
+      : context_(context),
+        stores_(std::move(stores)),
+        queue_(context, stores_),
+        prefetcher_(context, stores_, queue_) {}
+
+  /// The threads keep `owner` alive until `stop`.
+  void set_owner(const std::weak_ptr<void>& owner);
 
   /// Replaces `hit` with a longer one, of at most `longest` tokens, if the stores have one.
   void extend_hit(Lock& lock, std::optional<SequencePages>& hit, const std::string& scope,
@@ -35,16 +42,24 @@ class PrefixStores {
                  bool per_token);
   void closing(SequencePages& sequence);
 
-  /// Call these before taking the pages of a step or a load. See `WriteQueue::make_room`.
-  void make_room(Lock& lock, std::span<const PendingAppend> batch, bool per_token);
-  void make_room(Lock& lock, PendingLoad& load);
+  /// Whether no write and no prefetch can be in the way of a step.
+  [[nodiscard]] bool idle() const { return queue_.idle() && prefetcher_.idle(); }
+
+  /// Call it before taking `counts` pages of each kind for that many sequences. It never waits for
+  /// a store: see `WriteQueue::make_room` and `Prefetcher`. Returns true if it must be called
+  /// again, with counts that are found anew. If the caller is `only_asking`, prefetches go on
+  /// unless their pages would change the answer.
+  bool make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences, bool only_asking);
 
   void flush(Lock& lock);
+  /// See `Cache::drain`.
+  bool drain(Lock& lock, Deadline deadline);
   /// Flushes for the last time.
   void stop(Lock& lock);
 
   [[nodiscard]] WriteQueue& queue() { return queue_; }
-  [[nodiscard]] int64_t errors() const { return stores_.errors(); }
+  [[nodiscard]] Prefetcher& prefetcher() { return prefetcher_; }
+  [[nodiscard]] const StoreSet& stores() const { return stores_; }
 
  private:
   /// What a sequence has committed since its last, partial block was queued.
@@ -59,6 +74,7 @@ class PrefixStores {
   const TransferContext& context_;
   StoreSet stores_;
   WriteQueue queue_;
+  Prefetcher prefetcher_;
   std::unordered_map<SequencePages*, Unwritten> unwritten_;
 };
 

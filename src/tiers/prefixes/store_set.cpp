@@ -4,6 +4,9 @@
 #include <exception>
 #include <utility>
 
+#include "base/best_effort.h"
+#include "base/check.h"
+#include "pagedkv/interrupt.h"
 #include "store/touch.h"
 
 namespace pagedkv {
@@ -16,20 +19,45 @@ constexpr size_t kMaxUnusable = 1 << 14;
 }  // namespace
 
 template <class Call>
-StoreSet::Statuses StoreSet::guarded(size_t count, const Call& call) {
-  Statuses statuses;
+StoreSet::Statuses StoreSet::guarded(size_t store, std::string_view method, size_t count,
+                                     const Call& call) {
+  if (count == 0) return {};
+  std::string reason;
   try {
-    if (count > 0) statuses = call();
+    Statuses statuses = call();
+    if (statuses.size() == count) {
+      if (const auto failed = std::ranges::count(statuses, Status::kFailed); failed > 0) {
+        count_error(concat("store ", store, " failed in ", method, " for ", failed, " of ", count,
+                           " keys"));
+      }
+      return statuses;
+    }
+    reason = concat("it gave ", statuses.size(), " results for ", count, " keys");
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& error) {
+    reason = error.what();
   } catch (...) {
     if (!std::current_exception()) throw;  // Not an exception: the thread is being cancelled.
+    reason = "it threw an exception of an unknown type";
   }
-  if (statuses.size() != count) statuses.assign(count, Status::kFailed);
-  if (std::ranges::count(statuses, Status::kFailed) > 0) ++errors_;
-  return statuses;
+  count_error(concat("store ", store, " failed in ", method, ": ", reason));
+  return Statuses(count, Status::kFailed);  // NOLINT(modernize-return-braced-init-list)
+}
+
+void StoreSet::count_error(std::string_view reason) noexcept {
+  const std::scoped_lock lock(mutex_);
+  best_effort([&] { last_error_ = reason; });
+  ++errors_;
+}
+
+std::optional<std::string> StoreSet::last_error() const {
+  const std::scoped_lock lock(mutex_);
+  return last_error_;
 }
 
 StoreSet::Statuses StoreSet::contains(size_t store, std::span<const std::string> keys) {
-  return guarded(keys.size(), [&] { return stores_[store]->contains(keys); });
+  return guarded(store, "contains", keys.size(), [&] { return stores_[store]->contains(keys); });
 }
 
 StoreSet::Statuses StoreSet::get(size_t store, std::span<const std::string> keys, int64_t max_bytes,
@@ -39,12 +67,13 @@ StoreSet::Statuses StoreSet::get(size_t store, std::span<const std::string> keys
     if (index >= keys.size() || std::cmp_greater(size, max_bytes)) return {};
     return values[index].resize(static_cast<int64_t>(size));
   };
-  return guarded(keys.size(), [&] { return stores_[store]->get(keys, place); });
+  return guarded(store, "get", keys.size(), [&] { return stores_[store]->get(keys, place); });
 }
 
 StoreSet::Statuses StoreSet::put(size_t store, std::span<const std::string> keys,
                                  std::span<const Store::Bytes> values) {
-  Statuses statuses = guarded(keys.size(), [&] { return stores_[store]->put(keys, values); });
+  Statuses statuses =
+      guarded(store, "put", keys.size(), [&] { return stores_[store]->put(keys, values); });
   // Writes go to the stores in order, so a key is usable everywhere only after the last store.
   if (store + 1 < size()) return statuses;
   const std::scoped_lock lock(mutex_);
@@ -55,7 +84,8 @@ StoreSet::Statuses StoreSet::put(size_t store, std::span<const std::string> keys
 }
 
 StoreSet::Statuses StoreSet::contains_usable(size_t store, std::span<const std::string> keys) {
-  Statuses statuses = guarded(keys.size(), [&] { return touch(*stores_[store], keys); });
+  Statuses statuses =
+      guarded(store, "contains", keys.size(), [&] { return touch(*stores_[store], keys); });
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (statuses[i] == Status::kOk && unusable_.contains(keys[i])) statuses[i] = Status::kMissing;

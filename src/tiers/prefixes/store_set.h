@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <unordered_set>
 #include <vector>
 
@@ -16,6 +18,7 @@
 namespace pagedkv {
 
 /// Thread-safe. Call it outside the cache's lock. Each call gives a status for each key.
+/// Errors: Interrupted, if a store throws it.
 class StoreSet {
  public:
   using Statuses = std::vector<Store::Status>;
@@ -35,16 +38,19 @@ class StoreSet {
   Statuses contains_usable(size_t store, std::span<const std::string> keys);
   void note_unusable(const std::string& key);
 
-  void count_errors(int64_t count) { errors_ += count; }
+  /// It may be called with the cache's lock held.
+  void count_error(std::string_view reason) noexcept;
   [[nodiscard]] int64_t errors() const { return errors_; }
+  [[nodiscard]] std::optional<std::string> last_error() const;
 
  private:
   template <class Call>
-  Statuses guarded(size_t count, const Call& call);
+  Statuses guarded(size_t store, std::string_view method, size_t count, const Call& call);
 
   const std::vector<std::shared_ptr<Store>> stores_;
   std::atomic<int64_t> errors_ = 0;
-  std::mutex mutex_;  // Guards `unusable_`.
+  mutable std::mutex mutex_;  // Guards the members below.
+  std::optional<std::string> last_error_;
   std::unordered_set<std::string> unusable_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "base/check.h"
 #include "platform/thread_pool.h"
 
 namespace pagedkv {
@@ -20,7 +21,8 @@ void StoredParts::probe(std::vector<Part> parts) {
   const std::vector<std::string> keys = keys_.of(parts);
   for (size_t store = 0; store < stores_.size(); ++store) {
     if (down_[store]) continue;
-    const auto statuses = stores_.contains(store, keys);
+    StoreSet::Statuses statuses;
+    call_store_([&] { statuses = stores_.contains(store, keys); });
     down_[store] = all_failed(statuses);
     for (size_t i = 0; i < parts.size(); ++i) {
       if (statuses[i] == Status::kOk) stores_with_[parts[i]].push_back(store);
@@ -68,7 +70,10 @@ void StoredParts::fetch_batch(size_t store, std::span<const Part> parts, const U
   largest +=
       2 * std::ssize(context_.identity.at("model_id"));  // JSON doubles quotes and backslashes.
   if (buffers_.size() < parts.size()) buffers_.resize(parts.size());
-  auto statuses = stores_.get(store, keys, largest, std::span(buffers_).first(parts.size()));
+  StoreSet::Statuses statuses;
+  call_store_([&] {
+    statuses = stores_.get(store, keys, largest, std::span(buffers_).first(parts.size()));
+  });
   down_[store] = parts.size() > 1 && all_failed(statuses);
   run_tasks(context_.executor, std::ssize(parts), std::ssize(parts) * largest, [&](int64_t i) {
     if (statuses[i] != Status::kOk) return;
@@ -76,9 +81,10 @@ void StoredParts::fetch_batch(size_t store, std::span<const Part> parts, const U
       const RecordReader record(buffers_[i].bytes());
       check_part(context_, record, parts[i], keys[i]);
       unpack(parts[i], record);
-    } catch (const BadRecord&) {
+    } catch (const BadRecord& error) {
       statuses[i] = Status::kFailed;
-      stores_.count_errors(1);
+      stores_.count_error(
+          concat("store ", store, " has a bad record under ", keys[i], ": ", error.what()));
     }
   });
   for (size_t i = 0; i < parts.size(); ++i) {

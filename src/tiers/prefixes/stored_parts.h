@@ -22,9 +22,16 @@ class StoredParts {
   /// Gets a record whose header is that of the part, on any of the cache's threads.
   /// Errors: BadRecord, which counts against the store.
   using Unpack = std::function<void(const Part&, const RecordReader&)>;
+  /// Makes one call to a store. It may throw before or after, to end the look-up.
+  using StoreCaller = std::function<void(const std::function<void()>& call)>;
 
-  StoredParts(const TransferContext& context, StoreSet& stores, PrefixKeys keys)
-      : context_(context), stores_(stores), keys_(std::move(keys)), down_(stores.size()) {}
+  StoredParts(const TransferContext& context, StoreSet& stores, const StoreCaller& call_store,
+              PrefixKeys keys)
+      : context_(context),
+        stores_(stores),
+        call_store_(call_store),
+        keys_(std::move(keys)),
+        down_(stores.size()) {}
 
   /// The prompt's bidirectional ranges, as far as they are known.
   [[nodiscard]] const BidirectionalRanges& ranges() const { return keys_.ranges(); }
@@ -55,6 +62,7 @@ class StoredParts {
 
   const TransferContext& context_;
   StoreSet& stores_;
+  const StoreCaller& call_store_;
   PrefixKeys keys_;
   std::vector<bool> down_;  // [store]: it failed outright, and is not waited for again.
   std::map<Part, std::vector<size_t>> stores_with_;

@@ -17,14 +17,15 @@ constexpr size_t kMaxRequests = 1024;
 constexpr int64_t kMaxCopiedBytes = int64_t{256} << 20;
 constexpr int64_t kWriteBatchBytes = int64_t{4} << 20;
 
-/// Runs `action` outside the lock. Returns false if it threw.
+/// Runs `action` outside the lock. If it throws, that is counted, and false is returned.
 template <class Action>
-bool unlocked(WriteQueue::Lock& lock, const Action& action) {
+bool unlocked(WriteQueue::Lock& lock, StoreSet& stores, const Action& action) {
   bool done = true;
   lock.unlock();
   try {
     action();
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    stores.count_error(error.what());
     done = false;
   } catch (...) {
     lock.lock();  // The caller's references are released as the stack unwinds.
@@ -114,11 +115,14 @@ void WriteQueue::add(SequencePages& sequence, int64_t start, bool tail, Mode mod
   try {
     if (!thread_.joinable()) thread_ = std::thread([this, owner = owner_.lock()] { work(); });
   } catch (const std::system_error&) {
-    return stores_.count_errors(1);
+    return stores_.count_error("a write was dropped: no thread could be started");
   }
   // Repairs leave half of the queue to new tokens.
   if (mode == Mode::kRepair && requests_.size() >= kMaxRequests / 2) return;
-  if (requests_.size() >= kMaxRequests) return stores_.count_errors(1);
+  if (requests_.size() >= kMaxRequests) {
+    return stores_.count_error(
+        "a write was dropped: the queue is full, since the stores are slower than the steps");
+  }
   if (mode != Mode::kRepair) {
     context_.manager.index().offer_pages(sequence, block_start(start));
     for (const Part& part : parts) request.bytes += part_bytes(context_.model(), part);
@@ -144,23 +148,27 @@ void WriteQueue::make_room(Lock& lock, double bytes, bool fit) {
   copy_out(lock, kMaxCopiedBytes, false);
 }
 
-void WriteQueue::flush(Lock& lock) {
-  require(!on_own_thread(), "flush: called from within a store, where it would wait for itself");
-  const auto earlier = [last = tickets_](const auto& item) { return item.ticket <= last; };
-  changed_.wait(lock, [&, last = tickets_] {
-    return sending_.value_or(last + 1) > last && std::ranges::none_of(requests_, earlier) &&
-           std::ranges::none_of(records_, earlier);
-  });
+bool WriteQueue::written_up_to(uint64_t ticket) const {
+  const auto earlier = [&](const auto& item) { return item.ticket <= ticket; };
+  return sending_.value_or(ticket + 1) > ticket && std::ranges::none_of(requests_, earlier) &&
+         std::ranges::none_of(records_, earlier);
+}
+
+bool WriteQueue::flush(Lock& lock, Deadline deadline) {
+  const auto done = [&, last = tickets_] { return written_up_to(last); };
+  require(!on_own_thread() || deadline != Deadline::max(),
+          "flush: called from within a store, where it would wait for itself");
+  return wait_interruptibly(changed_, lock, done, deadline);
 }
 
 void WriteQueue::stop(Lock& lock) {
-  closing_ = true;
-  if (!on_own_thread()) flush(lock);
+  give_up_on_failure();
+  if (!on_own_thread()) changed_.wait(lock, [&, last = tickets_] { return written_up_to(last); });
   stopped_ = true;
   changed_.notify_all();
   if (on_own_thread()) thread_.detach();  // A store has dropped the cache.
   std::thread thread = std::move(thread_);
-  if (thread.joinable()) unlocked(lock, [&] { thread.join(); });
+  if (thread.joinable()) unlocked(lock, stores_, [&] { thread.join(); });
 }
 
 void WriteQueue::work() {
@@ -187,14 +195,20 @@ void WriteQueue::list_parts(Lock& lock, WriteRequest& request) {
   std::string scope;
   std::vector<Token> tokens;
   std::list<KeyedPart> parts_left;
+  // The digest of the head spares a long sequence the work of hashing it again for each request.
+  std::optional<PrefixDigest> head;
+  std::optional<PrefixDigest> next_head;
+  const int64_t last = std::max<int64_t>(0, request.cursor.length() - 1);
   const auto name_prefix = [&] {
     scope = request.cursor.scope();
-    tokens = request.cursor.tokens();
+    head = request.cursor.find_digest(block_start(std::min(request.start, last)));
+    tokens = request.cursor.tokens(head ? head->position : 0);
   };
   const auto list = [&] {
     const std::vector<Part> parts = parts_of(request);
-    const auto keys =
-        PrefixKeys(context_.identity, scope, std::move(tokens), request.ranges).of(parts);
+    const PrefixKeys prefix(context_.identity, scope, std::move(tokens), request.ranges, head);
+    const std::vector<std::string> keys = prefix.of(parts);
+    next_head = prefix.digest_at(block_start(last));
     std::vector<bool> wanted(parts.size(), request.mode != Mode::kRepair);
     for (size_t store = 0; store < stores_.size() && request.mode == Mode::kRepair; ++store) {
       if (given_up_[store]) continue;
@@ -208,7 +222,12 @@ void WriteQueue::list_parts(Lock& lock, WriteRequest& request) {
       if (wanted[i]) parts_left.push_back({parts[i], keys[i]});
     }
   };
-  if (!best_effort(name_prefix) || !unlocked(lock, list)) stores_.count_errors(1);
+  if (best_effort(name_prefix)) {
+    unlocked(lock, stores_, list);
+  } else {
+    stores_.count_error(kNoHeapForWrite);
+  }
+  if (next_head) best_effort([&] { request.cursor.leave_digest(*next_head); });
   request.parts_left = std::move(parts_left);
 }
 
@@ -231,7 +250,7 @@ void WriteQueue::copy_out(Lock& lock, int64_t limit, bool repairs) {
     }
     if ((request->parts_left->empty() || copied_bytes_ >= limit) &&
         std::exchange(request->reordered, false)) {
-      PrefixIndex::requeue(request->cursor);
+      context_.manager.index().requeue(request->cursor, block_start(request->start));
     }
     if (request->parts_left->empty()) {
       waiting_bytes_ -= request->bytes;
@@ -248,14 +267,19 @@ void WriteQueue::pack_part(Lock& lock, WriteRequest& request, KeyedPart item) {
   GroupTable& pages = pinned.table;
   if (item.part.has_pages()) {
     best_effort([&] { pages = pages_of_part(manager.index(), request.cursor, item.part); });
-    if (pages.entries.empty()) return stores_.count_errors(request.mode == Mode::kReplace ? 1 : 0);
+    if (pages.entries.empty()) {
+      if (request.mode != Mode::kReplace) return;
+      return stores_.count_error("a write was dropped: its tokens left memory before their turn");
+    }
   }
   PackedRecord record{request.ticket, request.mode, std::move(item.key)};
-  const bool packed = unlocked(
-      lock, [&] { pack(context_, item.part, record.key, pages, request.ranges, record.buffer); });
+  const bool packed = unlocked(lock, stores_, [&] {
+    pack(context_, item.part, record.key, pages, request.ranges, record.buffer);
+  });
   for (const GroupTable::Entry& entry : pages.entries) request.reordered |= entry.page->refs() == 1;
-  if (!packed || !best_effort([&] { records_.push_back(std::move(record)); })) {
-    return stores_.count_errors(1);
+  if (!packed) return;
+  if (!best_effort([&] { records_.push_back(std::move(record)); })) {
+    return stores_.count_error(kNoHeapForWrite);
   }
   copied_bytes_ += std::ssize(records_.back().buffer.bytes());
 }
@@ -268,11 +292,10 @@ void WriteQueue::send(Lock& lock) {
     bytes += std::ssize(batch.back().buffer.bytes());
   }
   sending_ = std::ranges::min_element(batch, {}, &PackedRecord::ticket)->ticket;
-  const bool sent = unlocked(lock, [&] {
+  unlocked(lock, stores_, [&] {
     for (size_t store = 0; store < stores_.size(); ++store) send_to(store, batch);
     batch.clear();
   });
-  if (!sent) stores_.count_errors(1);
   copied_bytes_ -= bytes;
   sending_.reset();
   changed_.notify_all();
@@ -285,6 +308,8 @@ void WriteQueue::send_to(size_t store, const std::list<PackedRecord>& records) {
     if (record.mode != Mode::kReplace) maybe_present.push_back(record.key);
   }
   const auto present = stores_.contains_usable(store, maybe_present);
+  note_outcome(store, present);
+  if (given_up_[store]) return;
   auto status = present.begin();
   std::vector<std::string> keys;
   std::vector<Store::Bytes> values;

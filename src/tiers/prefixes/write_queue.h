@@ -14,16 +14,21 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "pages/sequence_pages.h"
 #include "tiers/prefixes/prefix_records.h"
 #include "tiers/prefixes/store_set.h"
 #include "tiers/transfer.h"
 
 namespace pagedkv {
+
+inline constexpr std::string_view kNoHeapForWrite =
+    "a write was dropped: the process is out of memory";
 
 /// Every call needs the cache's lock. A call that is given the lock releases it while it waits or
 /// copies.
@@ -56,8 +61,11 @@ class WriteQueue {
   /// Returns once the queue holds no page.
   void wait_for_copying(Lock& lock);
 
-  /// Waits for all that has been queued so far.
-  void flush(Lock& lock);
+  /// From now on, a store that fails gets no more writes.
+  void give_up_on_failure() { closing_ = true; }
+  /// Waits for all that has been queued so far. Returns false if `deadline` comes first.
+  /// Errors: Interrupted, with the lock released.
+  bool flush(Lock& lock, Deadline deadline = Deadline::max());
   /// Flushes, giving each store up at its first failure, and ends the thread.
   void stop(Lock& lock);
 
@@ -91,6 +99,7 @@ class WriteQueue {
   [[nodiscard]] bool on_own_thread() const {
     return thread_.get_id() == std::this_thread::get_id();
   }
+  [[nodiscard]] bool written_up_to(uint64_t ticket) const;
   void work();
   void list_parts(Lock& lock, WriteRequest& request);
   void copy_out(Lock& lock, int64_t limit, bool repairs);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "platform/thread_pool.h"
 #include "store/digest.h"
 #include "tiers/identity.h"
@@ -140,6 +141,7 @@ void for_all_rows(const TransferContext& context, const SequencePages& sequence,
     const int64_t steps = ceil_div(rows, step);
     const int64_t tasks = steps * std::ssize(layers);
     run_tasks(context.executor, tasks, rows * token_bytes * std::ssize(layers), [&](int64_t task) {
+      check_interrupt();
       const int64_t start = task % steps * step;
       action(layers[task / steps], row_spans, Range{start, std::min(start + step, rows)});
     });

@@ -3,12 +3,15 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 
 namespace pagedkv::cpu {
 namespace {
 
 // Below this cost, the start of one more share loses more than a better balance gains.
 constexpr int64_t kSmallShare = 4096;
+// A call of this cost ends within milliseconds, so it need not even read the clock.
+constexpr int64_t kShortCall = 1 << 20;
 
 }  // namespace
 
@@ -42,6 +45,16 @@ Share ShareQueue::claim(const Share& previous) {
     }
   }
   return {};
+}
+
+void ShareQueue::check_interrupt() {
+  if (schedule_.cost <= kShortCall) return;
+  try {
+    pagedkv::check_interrupt();
+  } catch (...) {
+    next_ = std::ssize(schedule_.jobs) * schedule_.kv_heads;
+    throw;
+  }
 }
 
 bool ShareQueue::completes(int64_t merge, int64_t kv_head) {

@@ -33,6 +33,9 @@ class ShareQueue {
   /// `previous` is the caller's last share, if it has had one.
   Share claim(const Share& previous = {});
 
+  /// Call it between two shares. Errors: Interrupted, after which no thread gets another share.
+  void check_interrupt();
+
   /// Records that a partial result is written. Returns true for the last one of its token and head,
   /// and the caller then sees all the others.
   bool completes(int64_t merge, int64_t kv_head);

@@ -349,6 +349,7 @@ void work(const AttentionCall& call, ShareQueue& queue) {
         if (queue.completes(part.merge, head)) merge(call, call.merges[part.merge], head);
       }
     }
+    queue.check_interrupt();
   }
 }
 

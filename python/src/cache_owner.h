@@ -1,0 +1,54 @@
+// How a cache ends: by losing its last reference, in the garbage collector, or at exit.
+//
+// Its pending writes are finished on another thread. A finalizer can run anywhere, even inside a
+// store or under the lock that a store needs, so it must be free to stop waiting for them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "arguments.h"
+#include "pagedkv/cache.h"
+#include "python_store.h"
+
+namespace pagedkv::python {
+
+struct CacheAndStores {
+  Cache cache;
+  bool has_stores = false;
+  std::vector<std::shared_ptr<PythonStore>> python_stores;
+};
+
+/// Every call needs the GIL.
+class CacheOwner {
+ public:
+  explicit CacheOwner(CacheAndStores parts);
+  CacheOwner(const CacheOwner&) = delete;
+  CacheOwner& operator=(const CacheOwner&) = delete;
+  /// Waits for the writes, but not for a Python store that has stopped answering, nor past Ctrl-C.
+  ~CacheOwner();
+
+  [[nodiscard]] Cache& cache() const { return parts_->cache; }
+  [[nodiscard]] bool has_stores() const { return parts_->has_stores; }
+
+  /// Shows the garbage collector the Python stores, which may refer back to the cache.
+  int traverse(visitproc visit, void* arg) const;
+  /// The collector has found the cache to be garbage. This never waits.
+  void finalize() noexcept;
+
+ private:
+  std::shared_ptr<CacheAndStores> parts_;
+  bool finalized_ = false;  // Its stores then belong to the pending writes.
+};
+
+/// Waits for the writes of all caches, dropped ones too. Returns false if it gave up on a Python
+/// store that had stopped answering. Errors: whatever a signal handler raises.
+bool finish_writes();
+
+/// Stops all calls into Python, and waits for those under way unless `finish_writes` gave up.
+void shut_down();
+
+/// Call it in a forked child, whose inherited caches have no threads.
+void forget_caches();
+
+}  // namespace pagedkv::python

@@ -1,0 +1,177 @@
+#include "tiers/prefixes/prefetcher.h"
+
+#include <algorithm>
+#include <exception>
+#include <system_error>
+#include <unordered_map>
+
+#include "pagedkv/interrupt.h"
+#include "tiers/prefixes/lookup.h"
+
+namespace pagedkv {
+namespace {
+
+// They mostly wait, so their number follows from a store's latency and not from the CPUs.
+constexpr size_t kPrefetchThreads = 8;
+constexpr size_t kMaxWaitingPrefetches = 4096;
+// In a cache that stays full, a prefetch would otherwise read the same records for ever.
+constexpr int kPrefetchAttempts = 3;
+
+}  // namespace
+
+Prefetcher::Prefetcher(const TransferContext& context, StoreSet& stores, WriteQueue& writes)
+    : context_{context.mutex,    context.manager,
+               context.backend,  executor_,
+               context.identity, [this](PendingLoad& load) { return reserve(load); }},
+      stores_(stores),
+      writes_(writes) {}
+
+void Prefetcher::add(std::string scope, std::vector<Token> prompt, int64_t longest,
+                     std::promise<void> done) {
+  if (cancelled_) return done.set_value();
+  if (waiting_.size() >= kMaxWaitingPrefetches || !start_thread()) {
+    stores_.count_error("a prefetch was dropped: too many wait, or no thread could be started");
+    return done.set_value();
+  }
+  waiting_.push_back({std::move(scope), std::move(prompt), longest, std::move(done)});
+  changed_.notify_all();
+}
+
+// Returns whether there is any thread.
+bool Prefetcher::start_thread() try {
+  if (threads_.size() < std::min(kPrefetchThreads, running_.size() + waiting_.size() + 1)) {
+    threads_.emplace_back([this, owner = owner_.lock()] { work(); });
+  }
+  return true;
+} catch (const std::system_error&) {
+  return !threads_.empty();
+}
+
+void Prefetcher::work() {
+  Lock lock(context_.mutex);
+  while (true) {
+    changed_.wait(lock, [&] { return cancelled_ || !waiting_.empty(); });
+    if (cancelled_) return;
+    const auto job = waiting_.begin();
+    running_.splice(running_.end(), waiting_, job);
+    for (int i = 0; i < kPrefetchAttempts; ++i) {
+      changed_.wait(lock, [&] { return takers_ == 0; });
+      if (cancelled_) break;
+      attempt(lock, *job);
+      if (!std::exchange(job->revoked, false)) break;
+    }
+    job->done.set_value();
+    running_.erase(job);
+    changed_.notify_all();
+  }
+}
+
+void Prefetcher::attempt(Lock& lock, Job& job) {
+  try {
+    const std::span<const Token> wanted = std::span(job.prompt).first(job.longest);
+    job.hit.emplace(context_.manager.open(job.scope, wanted, false));
+    lock.unlock();
+    look_up(context_, stores_,
+            {.scope = job.scope,
+             .prompt = job.prompt,
+             .longest = job.longest,
+             .may_spill = false,  // A spilled page is not kept once it is released.
+             .call_store = [&](const std::function<void()>& call) { call_store(job, call); }},
+            job.hit, job.load);
+  } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): `job.revoked` tells the caller.
+  } catch (const std::exception& error) {
+    stores_.count_error(error.what());
+  }
+  if (!lock) lock.lock();
+  release(job);
+  changed_.notify_all();
+}
+
+void Prefetcher::call_store(Job& job, const std::function<void()>& call) {
+  const auto set_in_store = [&](bool in_store) {
+    const Lock lock(context_.mutex);
+    job.in_store = in_store && !job.revoked;
+    if (job.revoked) throw Interrupted("the prefetch has lost its pages");
+    changed_.notify_all();
+  };
+  set_in_store(true);
+  call();
+  set_in_store(false);
+}
+
+bool Prefetcher::reserve(PendingLoad& load) {
+  Lock lock(context_.mutex);
+  const auto fits = [&] { return context_.manager.pool().memory().fits(load.missing()); };
+  writes_.make_room(lock, static_cast<double>(load.missing_bytes()), fits());
+  if (!fits()) return false;
+  load.reserve();
+  return true;
+}
+
+void Prefetcher::release(Job& job) noexcept {
+  job.in_store = false;
+  job.load.reset();
+  if (job.hit) context_.manager.close(*job.hit);
+  job.hit.reset();
+}
+
+int64_t Prefetcher::held_bytes() const {
+  std::unordered_map<const Page*, int64_t> refs;
+  const auto count = [&](const SequencePages& sequence) {
+    for (const GroupTable& table : sequence.tables) {
+      for (const GroupTable::Entry& entry : table.entries) ++refs[entry.page.get()];
+    }
+    for (const Snapshot& snapshot : sequence.snapshots) ++refs[snapshot.page.get()];
+  };
+  for (const Job& job : running_) {
+    if (job.hit) count(*job.hit);
+    if (job.load) count(job.load->sequence());
+  }
+  int64_t bytes = 0;
+  for (const auto& [page, ours] : refs) {
+    if (page == nullptr || page->refs() > ours) continue;
+    bytes += context_.manager.pool().memory().page_bytes(page->slab().kind);
+  }
+  return bytes;
+}
+
+void Prefetcher::take_pages_back(Lock& lock) {
+  ++takers_;
+  // A job that is not in a store is copying, which is soon done.
+  changed_.wait(lock, [&] {
+    for (Job& job : running_) {
+      job.revoked |= job.hit.has_value();
+      if (job.in_store) release(job);
+    }
+    return std::ranges::none_of(running_, [](const Job& job) { return job.hit.has_value(); });
+  });
+  --takers_;
+  changed_.notify_all();
+}
+
+void Prefetcher::cancel_all() {
+  cancelled_ = true;
+  for (Job& job : waiting_) job.done.set_value();
+  waiting_.clear();
+  for (Job& job : running_) job.revoked = true;
+  changed_.notify_all();
+}
+
+bool Prefetcher::cancel(Lock& lock, Deadline deadline) {
+  cancel_all();
+  return wait_interruptibly(
+      changed_, lock, [&] { return idle(); }, deadline);
+}
+
+void Prefetcher::stop(Lock& lock) {
+  cancel_all();
+  std::vector<std::thread> threads = std::move(threads_);
+  lock.unlock();
+  for (std::thread& thread : threads) {
+    // A store may have dropped the cache, on one of these threads.
+    thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+  }
+  lock.lock();
+}
+
+}  // namespace pagedkv
