@@ -89,6 +89,11 @@ bool Pool::fits(std::span<const int64_t> counts) const {
                                         compaction_gain(spill_, past_live_slabs(counts));
 }
 
+bool Pool::fits_in_memory(std::span<const int64_t> counts) const {
+  const int64_t missing = memory_.slabs_needed(counts) - memory_.idle_slabs();
+  return missing <= 0 || missing <= compaction_gain(memory_, counts);
+}
+
 std::string Pool::describe_shortage(std::span<const int64_t> counts) const {
   const std::vector<int64_t> rest = past_live_slabs(counts);
   double needed = 0;  // It may be beyond any integer.

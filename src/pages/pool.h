@@ -40,6 +40,8 @@ class Pool {
 
   /// Whether that many more pages could be live, in the two regions together.
   [[nodiscard]] bool fits(std::span<const int64_t> counts) const;
+  /// The same without the spill region.
+  [[nodiscard]] bool fits_in_memory(std::span<const int64_t> counts) const;
   /// For pages that do not fit: what they need, what there is, and why it is not enough.
   [[nodiscard]] std::string describe_shortage(std::span<const int64_t> counts) const;
 

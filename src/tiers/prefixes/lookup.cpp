@@ -78,7 +78,7 @@ class Lookup {
       }
       if (!model_.states.empty()) counts.push_back(1);
       const Pool& pool = context_.manager.pool();
-      return request_.may_spill ? pool.fits(counts) : pool.memory().fits(counts);
+      return request_.may_spill ? pool.fits(counts) : pool.fits_in_memory(counts);
     };
     if (fits(longest_)) return;
     for (int64_t low = have_; low < longest_;) {

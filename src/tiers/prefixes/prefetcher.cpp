@@ -1,6 +1,7 @@
 #include "tiers/prefixes/prefetcher.h"
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
 #include <system_error>
 #include <unordered_map>
@@ -101,9 +102,15 @@ void Prefetcher::call_store(Job& job, const std::function<void()>& call) {
 
 bool Prefetcher::reserve(PendingLoad& load) {
   Lock lock(context_.mutex);
-  const auto fits = [&] { return context_.manager.pool().memory().fits(load.missing()); };
-  writes_.make_room(lock, static_cast<double>(load.missing_bytes()), fits());
-  if (!fits()) return false;
+  const Pool& pool = context_.manager.pool();
+  const auto bytes = static_cast<double>(load.missing_bytes());
+  while (true) {
+    writes_.make_room(lock, bytes, pool.fits_in_memory(load.missing()));
+    if (!pool.needs_withheld(load.missing())) break;
+    // A step that holds the mutex of `drop_cached` may be waiting for this job, so it polls.
+    changed_.wait_for(lock, std::chrono::milliseconds(1));
+  }
+  if (!pool.fits_in_memory(load.missing())) return false;
   load.reserve();
   return true;
 }
@@ -115,7 +122,7 @@ void Prefetcher::release(Job& job) noexcept {
   job.hit.reset();
 }
 
-int64_t Prefetcher::held_bytes() const {
+std::optional<int64_t> Prefetcher::held_bytes() const {
   std::unordered_map<const Page*, int64_t> refs;
   const auto count = [&](const SequencePages& sequence) {
     for (const GroupTable& table : sequence.tables) {
@@ -127,9 +134,11 @@ int64_t Prefetcher::held_bytes() const {
     if (job.hit) count(*job.hit);
     if (job.load) count(job.load->sequence());
   }
+  refs.erase(nullptr);  // A load may have yet to take some.
+  if (refs.empty()) return std::nullopt;
   int64_t bytes = 0;
   for (const auto& [page, ours] : refs) {
-    if (page == nullptr || page->refs() > ours) continue;
+    if (page->refs() > ours) continue;
     bytes += context_.manager.pool().memory().page_bytes(page->slab().kind);
   }
   return bytes;

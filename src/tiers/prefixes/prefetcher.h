@@ -39,9 +39,10 @@ class Prefetcher {
   void add(std::string scope, std::vector<Token> prompt, int64_t longest, std::promise<void> done);
 
   [[nodiscard]] bool idle() const { return running_.empty(); }
-  /// The bytes of the pages that only prefetches hold.
-  [[nodiscard]] int64_t held_bytes() const;
-  /// Takes those pages back. It never waits for a store.
+  /// The bytes of the pages that only prefetches hold. It is empty if they hold no page at all,
+  /// which differs from 0: even a shared page can stand in the way of compaction.
+  [[nodiscard]] std::optional<int64_t> held_bytes() const;
+  /// Takes their pages back. It never waits for a store.
   void take_pages_back(Lock& lock);
 
   /// Cancels all prefetches, those to come too. Returns whether they ended before `deadline`.

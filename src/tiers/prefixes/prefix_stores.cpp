@@ -99,10 +99,10 @@ bool PrefixStores::make_room(Lock& lock, std::span<const int64_t> counts, int64_
   }
   queue_.make_room(lock, bytes + tail_bytes, pool.fits(counts));
   if (prefetcher_.idle() || pool.fits(counts)) return false;
-  const int64_t held = prefetcher_.held_bytes();
+  const std::optional<int64_t> held = prefetcher_.held_bytes();
   const int64_t unused =
       pool.free_bytes() + pool.cached_bytes() + pool.spill().capacity() - pool.spill().used_bytes();
-  if (held == 0 || (only_asking && bytes > static_cast<double>(unused + held))) return false;
+  if (!held || (only_asking && bytes > static_cast<double>(unused + *held))) return false;
   prefetcher_.take_pages_back(lock);
   return true;
 }
