@@ -1,5 +1,12 @@
 """The memory of a language model: a paged KV cache with its own attention kernels."""
 
+import contextlib as _contextlib
+
+# A process holds one OpenSSL. Python's own, as in conda, may be newer than the system's, which the
+# compiled module would load, and `ssl` could then no longer be imported.
+with _contextlib.suppress(ImportError):
+    import _ssl  # noqa: F401
+
 from pagedkv import _core, ops
 from pagedkv._cache import Cache, Stats
 from pagedkv._core import Prefetch, Sequence, Step, merge_states

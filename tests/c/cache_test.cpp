@@ -82,9 +82,9 @@ TEST(CCache, ReusesPrefixesWithinAScopeAndALimit) {
   const Cache cache = make_cache({plain_layer()}, with_pages(10));
   const Ints prompt = count_up(100, 109);
   append(cache, make_sequence(cache), count_up(100, 108));
-  EXPECT_EQ(length(make_sequence(cache, prompt, {0, "other", 0, 0})), 0);
-  EXPECT_EQ(length(make_sequence(cache, prompt, {0, nullptr, 1, 0})), 0);
-  const Sequence limited = make_sequence(cache, prompt, {0, nullptr, 1, 4});
+  EXPECT_EQ(length(make_sequence(cache, prompt, {0, "other", 0, 0, 0})), 0);
+  EXPECT_EQ(length(make_sequence(cache, prompt, {0, nullptr, 1, 0, 0})), 0);
+  const Sequence limited = make_sequence(cache, prompt, {0, nullptr, 1, 4, 0});
 
   Ints tokens(4, -1);
   int64_t count = 0;

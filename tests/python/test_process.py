@@ -29,6 +29,14 @@ def test_numpy_is_enough():
     assert output == "[[1.0, 2.0]] set()\n"
 
 
+def test_python_loads_its_own_openssl_first():
+    output = run_python(
+        "print(*[name for name in sys.modules if name in ('_ssl', 'pagedkv._core')])",
+        "import pagedkv",
+    )
+    assert output.split() == ["_ssl", "pagedkv._core"]
+
+
 def test_threads_share_a_cache():
     cache, qkv = make_cache(), random_qkv(330)
     expected = attention(*qkv)[0]

@@ -1,4 +1,4 @@
-"""What the scale suite times, in a worker. The caches are external, so there are no tensors."""
+"""What the scale suite times, in a worker. These caches are external, so they have no tensors."""
 
 import ctypes
 import functools
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import pagedkv
 from bench.session import timed
+from bench.suites.scale import growth
 
 Item = TypeVar("Item")
 
@@ -119,7 +120,15 @@ def _aged(steps: int) -> Callable[[], float]:
 
 
 _servers: dict[int, _Server] = {}
+_wrong_growths: list[int] = []
 _timers: dict[tuple[str, int], Callable[[], float]] = {}
+
+
+def _checked(case: Callable[[int], tuple[float, bool]], size: int) -> float:
+    seconds, is_right = case(size)
+    if not is_right:
+        _wrong_growths.append(size)
+    return seconds
 
 
 def load(threads: int) -> str:
@@ -135,6 +144,9 @@ def fill(pages: int) -> float:
 
 def prepare(case: str, size: int) -> None:
     """The cases that use a full cache need `fill(size)` first."""
+    if case in growth.CASES:
+        _timers[case, size] = functools.partial(_checked, growth.CASES[case], size)
+        return
     build = {"chain": _chain, "steps": _aged}.get(case)
     _timers[case, size] = build(size) if build else getattr(_servers[size], case)
 
@@ -144,4 +156,4 @@ def sample(case: str, size: int) -> float:
 
 
 def wrong_answers() -> int:
-    return sum(server.wrong for server in _servers.values())
+    return len(_wrong_growths) + sum(server.wrong for server in _servers.values())
