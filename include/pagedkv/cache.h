@@ -34,14 +34,19 @@ struct Spill {
 /// What a `Cache` is made from.
 struct CacheOptions {
   std::vector<Layer> layers{};  ///< In the model's order. Required, unless there are `states`.
-  int64_t memory = 0;  ///< Required. Bytes for pages and states, touched only as they are used.
+  /// Required. Bytes for pages and states, touched only as they are used. On the CPU, keep it below
+  /// `memory_limit` of the build info.
+  int64_t memory = 0;
   std::vector<State> states{};  ///< The recurrent tensors that each sequence has.
   int64_t page_size = 32;       ///< Tokens in a page. Multiples of 32 are the fastest.
-  int64_t rewind = 0;  ///< Tokens that a sequence can always go back from its greatest length.
+  /// Keeps the keys and snapshots of this many tokens before a sequence's greatest length. Windows
+  /// and chunks can go back that far. States can go only to a position that has a snapshot, which
+  /// after a hit may be its end alone.
+  int64_t rewind = 0;
   /// "cpu"; "cuda:N", which reserves all of `memory` at once; or "external": the caller keeps the
   /// tensors, and pagedkv only the books.
   std::string device = "cpu";
-  int64_t threads = 0;  ///< 0 means the pool that all caches share, one thread for each CPU.
+  int64_t threads = 0;  ///< 0 means the pool that all caches share, a thread for each usable CPU.
   std::shared_ptr<Executor> executor{};  ///< The host's threads, in place of `threads`.
   std::optional<Spill> spill{};          ///< Without it, `memory` is a hard limit.
   /// Names the weights and the shard, and must change whenever they do. Records carry it, and are

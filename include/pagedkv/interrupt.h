@@ -21,10 +21,10 @@ class PAGEDKV_API Interrupted : public Error {
 };
 
 /// While it lives, the long calls of this thread ask `should_stop` about ten times a second, and
-/// throw Interrupted once it returns true. They are attention on the CPU, `save`, `load`, look-ups
-/// in stores, and the calls that wait. The innermost scope counts.
+/// throw Interrupted once it returns true. They are attention on the CPU, `save`, `load`, look-ups,
+/// the built-in stores and the calls that wait. The innermost scope counts.
 ///
-/// `should_stop` runs on this thread, between two tasks or two calls to a store. It may use the
+/// `should_stop` runs on this thread, between two tasks or during a wait. It may use the
 /// library; of the step that is attending, only `abort` and `is_open`.
 class PAGEDKV_API InterruptScope {
  public:

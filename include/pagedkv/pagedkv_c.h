@@ -148,15 +148,20 @@ typedef struct pagedkv_cache_options {
   int64_t struct_size;
   const pagedkv_layer* layers;  ///< In the model's order. Required, unless there are `states`.
   int64_t layer_count;
-  int64_t memory;  ///< Required. Bytes for pages and states, touched only as they are used.
+  /// Required. Bytes for pages and states, touched only as they are used. On the CPU, keep it below
+  /// `memory_limit` of the build info.
+  int64_t memory;
   const pagedkv_state* states;
   int64_t state_count;
   int64_t page_size;  ///< Tokens in a page, 32 by default. Multiples of 32 are the fastest.
-  int64_t rewind;     ///< Tokens that a sequence can always go back from its greatest length.
+  /// Keeps the keys and snapshots of this many tokens before a sequence's greatest length. Windows
+  /// and chunks can go back that far. States can go only to a position that has a snapshot, which
+  /// after a hit may be its end alone.
+  int64_t rewind;
   /// "cpu", the default; "cuda:N", which reserves all of `memory` at once; or "external": the
   /// caller keeps the tensors, and pagedkv only the books.
   const char* device;
-  int64_t threads;  ///< By default the pool that all caches share, one thread for each CPU.
+  int64_t threads;  ///< By default the pool that all caches share, a thread for each usable CPU.
   /// The host's threads, in place of `threads`. The cache holds on to it.
   pagedkv_executor* executor;
   const pagedkv_spill* spill;  ///< Without it, `memory` is a hard limit.
@@ -519,9 +524,9 @@ PAGEDKV_API pagedkv_status pagedkv_directory_store_create(const char* path,
                                                           const pagedkv_directory_options* options,
                                                           pagedkv_store** store);
 
-/// Entries in Valkey or Redis, on one server or a cluster. It connects when first used. `url` is
-/// `valkey://[[user]:password@]host[:port][/database][?timeout=seconds]`, or the same with
-/// `redis://`. Errors: PAGEDKV_INVALID_ARGUMENT also in a build without hiredis.
+/// Entries in Valkey or Redis. It connects when first used. `url` is as for `ValkeyStore` in
+/// store.h: `valkey://`, `valkeys://` for TLS, or `unix://`, with its options in the query.
+/// Errors: PAGEDKV_INVALID_ARGUMENT also in a build without hiredis or, for TLS, without OpenSSL.
 PAGEDKV_API pagedkv_status pagedkv_valkey_store_create(const char* url, pagedkv_store** store);
 
 /// A store that calls yours.

@@ -65,14 +65,18 @@ class Cache:
     Args:
         layers: The attention layers, in order.
         memory: The budget for pages and states, in bytes or as text such as "4GiB". The CPU
-            touches it only as it is used; a GPU reserves it all at once.
+            touches it only as it is used, and warns if the process may not use that much; a GPU
+            reserves it all at once.
         states: The recurrent tensors that each sequence has.
         page_size: The tokens in a page. Multiples of 32 are the fastest.
-        rewind: How far back from its greatest length a sequence can always go, windows or not.
+        rewind: Keeps the keys and snapshots of this many tokens before a sequence's greatest
+            length. Windows and chunks can go back that far. States can go only to a position that
+            has a snapshot, which after a hit may be its end alone.
         device: "cpu"; "cuda:N", or "cuda" for torch's current GPU; or "external", to do only the
             bookkeeping for tensors that the caller owns. A `torch.device` will do.
         threads: The size of a pool for this cache alone. By default it runs on torch's threads if
-            torch has been imported, and otherwise on a shared pool with a thread for each CPU.
+            torch has been imported and they are within the CPU quota, and otherwise on a shared
+            pool with a thread for each CPU that the process may use.
         spill: Lets live sequences grow past `memory`, into a file.
         model_id: Names the weights and the shard, and must change whenever they do. Records carry
             it, and are used only by a cache with the same one.

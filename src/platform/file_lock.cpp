@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "platform/file_calls.h"
 
 namespace pagedkv {
@@ -19,6 +20,7 @@ FileLock::FileLock(const File& file, std::chrono::seconds timeout)
     }
     if (errno != EWOULDBLOCK && errno != EINTR) fail_io("lock", file.path(), errno);
     if (std::chrono::steady_clock::now() > deadline) fail_io("lock", file.path(), ETIMEDOUT);
+    check_interrupt();
     std::this_thread::sleep_for(std::chrono::microseconds(500));
   }
 }

@@ -134,6 +134,24 @@ def test_ctrl_c_stops_a_wait_for_a_store_and_loses_nothing(call):
     run_python(script, PRELUDE)
 
 
+def test_ctrl_c_stops_a_built_in_store(tmp_path):
+    script = f"""
+        import fcntl, socket
+        directory = pagedkv.DirectoryStore({str(tmp_path)!r})
+        fcntl.flock(os.open({str(tmp_path / ".pagedkv-ledger")!r}, os.O_RDWR), fcntl.LOCK_EX)
+        silent = socket.create_server(("127.0.0.1", 0))
+        valkey = pagedkv.ValkeyStore(f"valkey://127.0.0.1:{{silent.getsockname()[1]}}?timeout=300")
+        cache = Toy([layer()]).cache(stores=[valkey])
+        for call in (lambda: directory.put(["key"], [b""]), lambda: cache.sequence(range(99))):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt) as caught:
+                call()
+            assert caught.value.__context__ is None
+        assert cache.stats().store_errors == 0
+    """
+    run_python(script, PRELUDE)
+
+
 @pytest.mark.parametrize("method", ["contains", "get"])
 @pytest.mark.parametrize(
     ("action", "error"),

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "platform/socket.h"
 
 namespace pagedkv::valkey {
@@ -56,9 +57,11 @@ void Channel::credit(size_t bytes) {
 void Channel::wait(bool more_to_send) {
   if (after_last_bytes_) throw IoError(*after_last_bytes_);
   while (patience_.count() > 0) {
+    check_interrupt();
     const auto start = Clock::now();
-    const bool ready = wait_for_socket(context_->fd, more_to_send || !encrypted_.empty(),
-                                       std::chrono::ceil<std::chrono::milliseconds>(patience_));
+    const auto slice =
+        std::min(std::chrono::ceil<std::chrono::milliseconds>(patience_), kInterruptPeriod);
+    const bool ready = wait_for_socket(context_->fd, more_to_send || !encrypted_.empty(), slice);
     patience_ -= Clock::now() - start;
     if (ready) return;
   }
