@@ -5,6 +5,7 @@ is the model's own code on real tensors, so each shape in its cache is the true 
 """
 
 import contextlib
+import functools
 import importlib
 from unittest import mock
 
@@ -12,6 +13,11 @@ import torch
 import transformers
 
 TOKENS = 3
+
+
+@functools.cache
+def _zeros(shape, dtype):
+    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def _zeros_like_product(x, width):
@@ -28,6 +34,8 @@ def _without_products():
         ),
         mock.patch("torch.addmm", lambda bias, x, weight: _zeros_like_product(x, len(bias))),
         mock.patch.object(transformers.PreTrainedModel, "init_weights", lambda model: None),
+        mock.patch.object(torch.nn.Linear, "reset_parameters", lambda module: None),
+        mock.patch.object(torch.nn.Embedding, "reset_parameters", lambda module: None),
         torch.no_grad(),
     ):
         yield
@@ -56,7 +64,7 @@ def hollow_model(config):
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
                 if tensor is not None:
-                    tensors[name] = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+                    tensors[name] = _zeros(tensor.shape, tensor.dtype)
     return model.eval()
 
 

@@ -189,18 +189,23 @@ def test_a_type_at_other_sizes(size, kind):
     sizes = {"num_hidden_layers": 2, "num_attention_heads": heads, "hidden_size": 96 * heads}
     changes = own_names(text.model_type, **sizes) | SMALL.get(text.model_type, {})
     before = check(size, runnable(kind, changes))
+    if latent:
+        return
 
-    for field in [] if latent else [{"num_key_value_heads": heads // 2}, {"head_dim": 192}]:
-        if kind in WHOLE_HEADS and "head_dim" in field:
+    # Only a field that the model ignores, or cannot run with, may be refused.
+    accepted = dict(changes)
+    for name, value in {"num_key_value_heads": heads // 2, "head_dim": 192}.items():
+        if name == "head_dim" and kind in WHOLE_HEADS:
             continue
-        fields = runnable(kind, changes | field)
-        row = size(fields)
-        if "error" not in row:
-            assert row["bytes_per_token"] == measure(fields), field
+        fields = runnable(kind, changes | {name: value})
+        if "error" not in size(fields):
+            accepted[name] = value
             continue
-        # Only a field that the model ignores, or cannot run with, may be refused.
         with contextlib.suppress(RuntimeError, AttributeError):
-            assert measure(fields) == before, row
+            assert measure(fields) == before, name
+    if accepted != changes:
+        fields = runnable(kind, accepted)
+        assert size(fields)["bytes_per_token"] == measure(fields)
 
 
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -52,6 +52,7 @@ MLA = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
         (MLA | {"model_type": "deepseek_v32", "num_hidden_layers": 61}, 61 * (576 + 128) * 2),
         (MLA | {"model_type": "longcat_flash", "num_layers": 28}, 56 * 576 * 2),
         ({"thinker_config": {"text_config": LLAMA}}, 32 * 8 * 256 * 2),
+        (LLAMA | {"num_hidden_layers": 32.0}, 32 * 8 * 256 * 2),
         (PLAIN | {"n_head_kv": 8}, 32 * 8 * 256 * 2),
         (PLAIN | {"attn_config": {"kv_n_heads": 4}}, 32 * 4 * 256 * 2),
         (PLAIN | {"multi_query_attention": True, "multi_query_group_num": 2}, 32 * 2 * 256 * 2),

@@ -1,7 +1,9 @@
 // JSON from files that anyone may have written.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -55,6 +57,15 @@ inline std::string excerpt(std::string_view text) {
   const InputJson start = text.substr(0, 160);
   return InputJson::parse(start.dump(-1, ' ', false, InputJson::error_handler_t::replace))
       .get<std::string>();
+}
+
+inline std::optional<int64_t> to_integer(const InputJson& value) {
+  if (value.is_number_integer()) return value.get<int64_t>();  // An unsigned hash wraps around.
+  if (!value.is_number_float()) return std::nullopt;
+  // Data frames write 512 as 512.0. From 2^53 on, different ids may have become the same.
+  const double number = value.get<double>();
+  if (std::abs(number) >= 0x1p53 || number != std::floor(number)) return std::nullopt;
+  return static_cast<int64_t>(number);
 }
 
 /// A value, in a few characters for a message.

@@ -1,21 +1,11 @@
 #include "trace.h"
 
-#include <cmath>
 #include <string_view>
 
 #include "parse.h"
 
 namespace pagedkv::cli {
 namespace {
-
-std::optional<int64_t> to_integer(const InputJson& value) {
-  if (value.is_number_integer()) return value.get<int64_t>();  // An unsigned hash wraps around.
-  if (!value.is_number_float()) return std::nullopt;
-  // Data frames write 512 as 512.0. From 2^53 on, different ids may have become the same.
-  const double number = value.get<double>();
-  if (std::abs(number) >= 0x1p53 || number != std::floor(number)) return std::nullopt;
-  return static_cast<int64_t>(number);
-}
 
 InputJson parse_object(const std::string& line, const LineReader& lines) {
   if (find_too_deep(line)) lines.refuse("it has " + too_deep_message());

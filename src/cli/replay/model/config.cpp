@@ -118,10 +118,12 @@ int64_t Config::size(Names names, std::optional<int64_t> otherwise) {
   if (field == nullptr && otherwise) return *otherwise;
   if (field == nullptr) refuse(std::string("has no ") + name);
   const int64_t least = otherwise == 0 ? 0 : 1;
-  const int64_t value = field->is_number_integer() ? field->get<int64_t>() : -1;
+  const int64_t value = to_integer(*field).value_or(-1);
   if (value < least || value > kMaxSize) {
+    // A float may stand for a NaN or an Infinity, so it is not quoted.
+    const std::string found = field->is_number_float() ? "" : ", but " + describe(*field);
     refuse(std::string("has a ") + name + " that is not an integer from " + std::to_string(least) +
-           " to " + std::to_string(kMaxSize) + ", but " + describe(*field));
+           " to " + std::to_string(kMaxSize) + found);
   }
   return value;
 }

@@ -24,6 +24,11 @@ inline constexpr Names kKvHeads = {
 inline constexpr Names kHeadDim = {"head_dim", "kv_channels", "attention_head_dim", "head_size",
                                    "dim_head", "d_head",      "attention_head_size"};
 
+/// Whether Python would take a value other than a string as true.
+inline bool is_set(const InputJson& value) {
+  return !value.empty() && value != false && value != 0;
+}
+
 /// The settings of a text model, from a Transformers config.json.
 class Config {
  public:

@@ -175,7 +175,8 @@ void glm_dsa(Config& config) {
   const InputJson* pattern = config.find({"index_topk_pattern"});
   if (pattern != nullptr && config.find({"indexer_types"}) == nullptr) {
     InputJson list = pattern->is_string() ? InputJson::array() : *pattern;
-    for (const char letter : pattern->is_string() ? pattern->get<std::string>() : "") {
+    const std::string letters = pattern->is_string() ? pattern->get<std::string>() : "";
+    for (const char letter : letters.substr(0, Config::kMaxSize + 1)) {
       list.push_back(letter == 'F' ? "full" : "shared");
     }
     config.set("indexer_types", std::move(list));
@@ -232,9 +233,8 @@ void minimax_m3(Config& config) {
   }
   config.set("sparse_attention_freq", member(sparse, "sparse_attention_freq"));
   if (const InputJson* indexed = config.layer_list("sparse_attention_freq")) {
-    list_or(config, "layer_types", [&](int64_t i) {
-      return (*indexed)[i] == 0 || (*indexed)[i] == false ? kFull : kIndexed;
-    });
+    list_or(config, "layer_types",
+            [&](int64_t i) { return is_set((*indexed)[i]) ? kIndexed : kFull; });
   }
   config.erase({"sparse_attention_config"});
 }

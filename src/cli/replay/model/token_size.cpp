@@ -38,8 +38,6 @@ constexpr std::string_view kTellingFields =
     "num_kv_shared_layers num_loops num_swa_key_value_heads sparse_attention_config "
     "swa_kv_lora_rank total_ut_steps use_cla zero_expert_num";
 
-bool is_set(const InputJson& value) { return !value.empty() && value != false && value != 0; }
-
 /// What a layer stores for a token: rows of keys, and of values unless `value_dim` is 0.
 struct Rows {
   enum Kind : uint8_t { kHeads, kLatent, kIndexer };
