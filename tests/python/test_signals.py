@@ -12,6 +12,9 @@ from dict_store import DictStore
 from reference import attention
 from toy import Toy, assert_same_bits, layer
 signal.alarm(200)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+if hasattr(os, "sched_setaffinity"):  # On many cores, a long call would be over too soon.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
 def signal_when(condition, number=signal.SIGINT):
     def send():
@@ -124,8 +127,8 @@ def test_ctrl_c_stops_a_wait_for_a_store_and_loses_nothing(call):
         toy, store, go = Toy([layer()]), Slow(), threading.Event()
         cache = toy.cache(stores=[store])
         toy.run(cache, cache.sequence(), range(200))
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             {call}
         go.set()
         cache.flush()
@@ -143,8 +146,8 @@ def test_ctrl_c_stops_a_built_in_store(tmp_path):
         valkey = pagedkv.ValkeyStore(f"valkey://127.0.0.1:{{silent.getsockname()[1]}}?timeout=300")
         cache = Toy([layer()]).cache(stores=[valkey])
         for call in (lambda: directory.put(["key"], [b""]), lambda: cache.sequence(range(99))):
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             with pytest.raises(KeyboardInterrupt) as caught:
+                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
                 call()
             assert caught.value.__context__ is None
         assert cache.stats().store_errors == 0

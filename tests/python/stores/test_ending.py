@@ -174,10 +174,16 @@ def test_ctrl_c_ends_the_wait_at_exit(store, tmp_path):
         def report(unraisable):
             print(unraisable.exc_type.__name__, cache.stats().store_errors)
 
+        def interrupt():
+            exiting.wait()
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGINT)
+
         sys.unraisablehook = report
-        timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
-        timer.daemon = True
-        timer.start()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        exiting = threading.Event()
+        threading.Thread(target=interrupt, daemon=True).start()
+        atexit.register(exiting.set)
     """
     # No error has been counted, so the ledger's own deadline had not yet passed.
     assert run_python(script, PRELUDE).split() == ["KeyboardInterrupt", "0"]
