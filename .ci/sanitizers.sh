@@ -43,10 +43,11 @@ stage_sanitizers() {
     -DCMAKE_EXE_LINKER_FLAGS=$link -DCMAKE_MODULE_LINKER_FLAGS=$link
   cmake --build "$folder"
   run_ctest "$folder" -E python_emulated  # That one needs Transformers.
-  # The ignored files test the Transformers adapter, a GPU, or the project's own scripts. One test
+  # The ignored files need Transformers or a GPU, or test the project's own scripts. One test
   # measures peak memory, which means nothing while ASan holds freed blocks back.
   run_sanitized_pytest "$folder" tests/python -k 'not take_little_memory_of_their_own' \
-    --ignore=tests/python/{transformers_adapter,devices,test_{bench,bench_gpu,gpu_check,lint}.py}
+    --ignore=tests/python/{transformers_adapter,devices} \
+    --ignore=tests/python/test_{bench,bench_gpu,gpu_check,lint,replay_model_types}.py
 }
 
 # under_tsan PROGRAM [PATTERN]: runs the tests of build-races that match GoogleTest's pattern.

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 import safetensors
@@ -15,7 +16,7 @@ def test_info_agrees_with_the_package():
     assert info["cpu_target"] == pagedkv._core.cpu_target()
     assert "cpu" in info["back_ends"]
     assert json.loads(run("--json", "info").stdout) == info
-    assert f"cpu target:  {info['cpu_target']}\n" in run("info").stdout
+    assert re.search(f"^cpu target: +{info['cpu_target']}$", run("info").stdout, re.MULTILINE)
     assert run("--version").stdout == f"pagedkv {pagedkv.__version__}\n"
 
 
