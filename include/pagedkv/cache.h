@@ -139,6 +139,9 @@ class PAGEDKV_API Cache {
   /// Waits until all that has been committed so far is in the stores, or counted in `store_errors`.
   void flush();
 
+  /// Whether `flush` would have nothing to do, and no prefetch is under way.
+  [[nodiscard]] bool is_flushed() const;
+
   /// `flush` for a process that is shutting down. Returns false if `timeout` passes first. From now
   /// on prefetches are cancelled, and a store that fails gets no more writes.
   bool drain(std::optional<std::chrono::milliseconds> timeout = {});

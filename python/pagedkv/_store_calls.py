@@ -1,9 +1,11 @@
 """How a cache calls a store that is written in Python."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from pagedkv import _core
 from pagedkv._errors import InvalidArgument
 from pagedkv._stores import BuiltinStore, Store, as_bytes
 
@@ -51,4 +53,6 @@ def for_cache(store: Store) -> object:
         for name in _METHODS
     ):
         return store._core
+    if _core.note_collection not in gc.callbacks:  # It lets a cycle through the store be collected.
+        gc.callbacks.append(_core.note_collection)
     return _Checked(store)

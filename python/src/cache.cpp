@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -130,6 +131,7 @@ StepHandle make_step(CacheHandle& self, nb::handle entries, nb::handle parents,
   if (!bidirectional.is_none()) batch.set_bidirectional(bidirectional);
   const StepOptions options{.per_token = to_bool(per_token, {"step", "per_token"}),
                             .stream = to_stream(stream)};
+  self.owner.note_step();
   Step step = without_gil([&] { return self.cache().step(batch.appends(), options); });
   return {nb::borrow(stream_owner),    options.stream, std::move(step), self.model,
           std::ssize(batch.appends()), batch.tokens()};
@@ -192,6 +194,10 @@ void bind_cache(nb::module_& module) {
       .def("page_count", [](const CacheHandle& self) { return self.cache().page_count(); })
       .def("drop_cached", drop_cached);
   module.def("finish_writes", finish_writes);
+  module.def("note_collection", [](const nb::str& phase, const nb::dict& details) {
+    note_collection(std::string_view(phase.c_str()) == "start",
+                    nb::cast<int>(details["generation"]));
+  });
   module.def("shut_down", shut_down);
   module.def("start_process", [](uint64_t main_thread) {
     reset_threads(main_thread);

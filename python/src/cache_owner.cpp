@@ -23,7 +23,8 @@ constexpr std::chrono::seconds kSilenceAtDrop{1};
 constexpr std::chrono::seconds kSilenceAtExit{30};
 constexpr std::chrono::milliseconds kSignalPeriod{50};
 
-// The GIL guards both. The list is never destroyed, since caches may outlive static objects.
+// The GIL guards these. The lists are never destroyed, since caches may outlive static objects.
+auto& owners_of_python_stores = *new std::vector<CacheOwner*>();
 auto& caches_with_stores = *new std::vector<std::weak_ptr<CacheAndStores>>();
 bool gave_up_at_exit = false;
 
@@ -88,10 +89,20 @@ CacheOwner::CacheOwner(CacheAndStores parts)
   if (!parts_->has_stores) return;
   std::erase_if(caches_with_stores, [](const auto& cache) { return cache.expired(); });
   caches_with_stores.push_back(parts_);
+  if (!parts_->python_stores.empty()) owners_of_python_stores.push_back(this);
+}
+
+void CacheOwner::start_collection(bool full) {
+  shown_ = parts_->cache.is_flushed();
+  // The last tokens of an open sequence wait for a flush, and nobody would ever ask for one if only
+  // the store keeps the cache alive.
+  if (!shown_ && full && ++idle_collections_ == 2) {
+    std::thread([parts = parts_] { parts->cache.flush(); }).detach();
+  }
 }
 
 int CacheOwner::traverse(visitproc visit, void* arg) const {
-  if (finalized_) return 0;
+  if (finalized_ || !shown_) return 0;
   for (const auto& store : parts_->python_stores) Py_VISIT(store->object().ptr());
   return 0;
 }
@@ -107,6 +118,7 @@ void CacheOwner::finalize() noexcept try {
 
 CacheOwner::~CacheOwner() {
   if (!parts_->has_stores) return;
+  std::erase(owners_of_python_stores, this);
   try {
     if (!is_drained(*parts_)) {
       const PythonStores stores = parts_->python_stores;
@@ -122,7 +134,15 @@ CacheOwner::~CacheOwner() {
   parts_.reset();
 }
 
+void note_collection(bool starts, int generation) {
+  if (generation == 0) return;  // These are too frequent to take each cache's lock.
+  for (CacheOwner* owner : owners_of_python_stores) {
+    starts ? owner->start_collection(generation == 2) : owner->end_collection();
+  }
+}
+
 bool finish_writes() {
+  if (gave_up_at_exit) return true;  // A worker of multiprocessing may come here twice.
   std::vector<std::pair<std::future<void>, PythonStores>> drains;
   for (const auto& cache : caches_with_stores) {
     SharedCache parts = cache.lock();
@@ -152,6 +172,7 @@ void shut_down() {
 
 void forget_caches() {
   caches_with_stores.clear();
+  owners_of_python_stores.clear();
   gave_up_at_exit = false;
 }
 

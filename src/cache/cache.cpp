@@ -229,7 +229,8 @@ bool Cache::fits(std::span<const Append> batch, const StepOptions& options) cons
   detail::CacheImpl& cache = impl_of("fits", impl_);
   auto lock = cache.lock("fits");
   const SizedBatch sized = size_batch("fits", cache, lock, batch, options, true);
-  return cache.manager.pool().fits(sized.needs.counts);
+  const std::span<const int64_t> counts = sized.needs.counts;
+  return cache.stores ? cache.stores->fits(counts) : cache.manager.pool().fits(counts);
 }
 
 void Cache::drop_cached() {

@@ -60,6 +60,12 @@ void Cache::flush() {
   if (cache.stores) cache.stores->flush(lock);
 }
 
+bool Cache::is_flushed() const {
+  detail::CacheImpl& cache = detail::impl_of("is_flushed", impl_);
+  const auto lock = cache.lock("is_flushed");
+  return !cache.stores || cache.stores->is_flushed();
+}
+
 bool Cache::drain(std::optional<std::chrono::milliseconds> timeout) {
   constexpr std::chrono::milliseconds kForever = std::chrono::years(100);  // More would overflow.
   detail::CacheImpl& cache = detail::impl_of("drain", impl_);

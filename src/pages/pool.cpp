@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <iterator>
+#include <unordered_map>
 #include <utility>
 
 #include "base/check.h"
@@ -92,6 +93,24 @@ bool Pool::fits(std::span<const int64_t> counts) const {
 bool Pool::fits_in_memory(std::span<const int64_t> counts) const {
   const int64_t missing = memory_.slabs_needed(counts) - memory_.idle_slabs();
   return missing <= 0 || missing <= compaction_gain(memory_, counts);
+}
+
+bool Pool::fits_after_release(std::span<const int64_t> counts,
+                              std::span<const Page* const> released) const {
+  std::unordered_map<const Slab*, int64_t> by_slab;
+  for (const Page* page : released) {
+    if (memory_.contains(page->address())) ++by_slab[&page->slab()];
+  }
+  std::vector<int64_t> rest(counts.begin(), counts.end());
+  int64_t idle = 0;
+  for (const auto& [slab, pages] : by_slab) {
+    rest[slab->kind] -= pages;
+    if (pages < slab->live) continue;
+    // The whole slab becomes idle, so none of its pages counts for its kind.
+    rest[slab->kind] += memory_.pages_per_slab(slab->kind);
+    ++idle;
+  }
+  return slabs_short(rest) <= idle;
 }
 
 std::string Pool::describe_shortage(std::span<const int64_t> counts) const {

@@ -42,6 +42,9 @@ class Pool {
   [[nodiscard]] bool fits(std::span<const int64_t> counts) const;
   /// The same without the spill region.
   [[nodiscard]] bool fits_in_memory(std::span<const int64_t> counts) const;
+  /// Whether they would fit, without compaction, once the live pages `released` were let go.
+  [[nodiscard]] bool fits_after_release(std::span<const int64_t> counts,
+                                        std::span<const Page* const> released) const;
   /// For pages that do not fit: what they need, what there is, and why it is not enough.
   [[nodiscard]] std::string describe_shortage(std::span<const int64_t> counts) const;
 

@@ -77,11 +77,13 @@ TEST_F(Waits, DrainKeepsToItsTimeoutAndCancelsPrefetches) {
   hold("put");
   Harness harness(stored(plain()));
   harness.prefill(iota(100), nullptr, {.stores = false});
+  EXPECT_FALSE(harness.cache().is_flushed());
   EXPECT_FALSE(harness.cache().drain(0ms));
   EXPECT_FALSE(harness.cache().drain(10ms));
   EXPECT_TRUE(harness.cache().prefetch(iota(100, 500)).done());
   go.set_value();
   EXPECT_TRUE(harness.cache().drain());
+  EXPECT_TRUE(harness.cache().is_flushed());
   EXPECT_EQ(Harness(stored(plain())).sequence(iota(101)).length(), 100);
 }
 

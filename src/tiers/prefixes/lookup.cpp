@@ -77,8 +77,7 @@ class Lookup {
                          first_fetched(group, length) / model_.page_size);
       }
       if (!model_.states.empty()) counts.push_back(1);
-      const Pool& pool = context_.manager.pool();
-      return request_.may_spill ? pool.fits(counts) : pool.fits_in_memory(counts);
+      return request_.fits(counts);
     };
     if (fits(longest_)) return;
     for (int64_t low = have_; low < longest_;) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,7 +18,8 @@ struct LookupRequest {
   const std::string& scope;
   std::span<const Token> prompt;
   int64_t longest = 0;
-  bool may_spill = true;
+  /// Whether that many pages of each kind could be reserved. It is called under the lock.
+  std::function<bool(std::span<const int64_t>)> fits;
   StoredParts::StoreCaller call_store;
 };
 

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <exception>
 #include <system_error>
-#include <unordered_map>
 
 #include "pagedkv/interrupt.h"
 #include "tiers/prefixes/lookup.h"
@@ -55,11 +54,14 @@ void Prefetcher::work() {
     if (cancelled_) return;
     const auto job = waiting_.begin();
     running_.splice(running_.end(), waiting_, job);
-    for (int i = 0; i < kPrefetchAttempts; ++i) {
+    for (int attempts = 1;; ++attempts) {
       changed_.wait(lock, [&] { return takers_ == 0; });
       if (cancelled_) break;
       attempt(lock, *job);
-      if (!std::exchange(job->revoked, false)) break;
+      if (!std::exchange(job->revoked, false) || cancelled_) break;
+      if (attempts < kPrefetchAttempts) continue;
+      stores_.count_error("a prefetch was dropped: steps kept needing its pages");
+      break;
     }
     job->done.set_value();
     running_.erase(job);
@@ -72,13 +74,11 @@ void Prefetcher::attempt(Lock& lock, Job& job) {
     const std::span<const Token> wanted = std::span(job.prompt).first(job.longest);
     job.hit.emplace(context_.manager.open(job.scope, wanted, false));
     lock.unlock();
-    look_up(context_, stores_,
-            {.scope = job.scope,
-             .prompt = job.prompt,
-             .longest = job.longest,
-             .may_spill = false,  // A spilled page is not kept once it is released.
-             .call_store = [&](const std::function<void()>& call) { call_store(job, call); }},
-            job.hit, job.load);
+    const auto fits = [&](std::span<const int64_t> counts) {
+      return context_.manager.pool().fits_in_memory(counts);  // A spilled page is never cached.
+    };
+    const auto call = [&](const std::function<void()>& in_store) { call_store(job, in_store); };
+    look_up(context_, stores_, {job.scope, job.prompt, job.longest, fits, call}, job.hit, job.load);
   } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): `job.revoked` tells the caller.
   } catch (const std::exception& error) {
     stores_.count_error(error.what());
@@ -122,7 +122,7 @@ void Prefetcher::release(Job& job) noexcept {
   job.hit.reset();
 }
 
-std::optional<int64_t> Prefetcher::held_bytes() const {
+std::unordered_map<const Page*, int64_t> Prefetcher::references() const {
   std::unordered_map<const Page*, int64_t> refs;
   const auto count = [&](const SequencePages& sequence) {
     for (const GroupTable& table : sequence.tables) {
@@ -135,13 +135,17 @@ std::optional<int64_t> Prefetcher::held_bytes() const {
     if (job.load) count(job.load->sequence());
   }
   refs.erase(nullptr);  // A load may have yet to take some.
-  if (refs.empty()) return std::nullopt;
-  int64_t bytes = 0;
-  for (const auto& [page, ours] : refs) {
-    if (page->refs() > ours) continue;
-    bytes += context_.manager.pool().memory().page_bytes(page->slab().kind);
+  return refs;
+}
+
+bool Prefetcher::holds_pages() const { return !references().empty(); }
+
+std::vector<const Page*> Prefetcher::own_pages() const {
+  std::vector<const Page*> pages;
+  for (const auto& [page, count] : references()) {
+    if (page->refs() == count) pages.push_back(page);
   }
-  return bytes;
+  return pages;
 }
 
 void Prefetcher::take_pages_back(Lock& lock) {

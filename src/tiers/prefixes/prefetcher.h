@@ -14,6 +14,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -38,10 +39,10 @@ class Prefetcher {
   /// Fetches up to `longest` tokens of `prompt`. `done` is set at the end, whatever the outcome.
   void add(std::string scope, std::vector<Token> prompt, int64_t longest, std::promise<void> done);
 
-  [[nodiscard]] bool idle() const { return running_.empty(); }
-  /// The bytes of the pages that only prefetches hold. It is empty if they hold no page at all,
-  /// which differs from 0: even a shared page can stand in the way of compaction.
-  [[nodiscard]] std::optional<int64_t> held_bytes() const;
+  [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
+  [[nodiscard]] bool holds_pages() const;
+  /// The pages that only prefetches hold.
+  [[nodiscard]] std::vector<const Page*> own_pages() const;
   /// Takes their pages back. It never waits for a store.
   void take_pages_back(Lock& lock);
 
@@ -69,6 +70,8 @@ class Prefetcher {
     }
   };
 
+  /// How many references prefetches have to each page.
+  [[nodiscard]] std::unordered_map<const Page*, int64_t> references() const;
   bool start_thread();
   void work();
   void attempt(Lock& lock, Job& job);

@@ -1,5 +1,6 @@
 #include "tiers/prefixes/prefix_stores.h"
 
+#include <algorithm>
 #include <new>
 #include <optional>
 #include <utility>
@@ -36,7 +37,8 @@ void PrefixStores::extend_hit(Lock& lock, std::optional<SequencePages>& hit,
       call();
       check_interrupt();
     };
-    look_up(context_, stores_, {scope, prompt, longest, true, call_store}, hit, load);
+    const auto has_room = [this](std::span<const int64_t> counts) { return fits(counts); };
+    look_up(context_, stores_, {scope, prompt, longest, has_room, call_store}, hit, load);
   } catch (const IoError& error) {
     stores_.count_error(error.what());  // No room on the disk for spilled pages.
   }
@@ -87,24 +89,33 @@ void PrefixStores::queue_tails() {
   }
 }
 
+bool PrefixStores::fits(std::span<const int64_t> counts) const {
+  const Pool& pool = context_.manager.pool();
+  return pool.fits(counts) ||
+         (!prefetcher_.idle() && pool.fits_after_release(counts, prefetcher_.own_pages()));
+}
+
 bool PrefixStores::make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences,
                              bool only_asking) {
   const Pool& pool = context_.manager.pool();
   double bytes = 0;
-  double tail_bytes = 0;  // In a full cache, a sequence may take its last page from the index.
   for (size_t kind = 0; kind < counts.size(); ++kind) {
-    const auto page_bytes = static_cast<double>(pool.memory().page_bytes(kind));
-    bytes += static_cast<double>(counts[kind]) * page_bytes;
-    tail_bytes += static_cast<double>(sequences) * page_bytes;
+    // In a full cache, each sequence may also take its last page from the index.
+    bytes += static_cast<double>(counts[kind] + sequences) *
+             static_cast<double>(pool.memory().page_bytes(kind));
   }
-  queue_.make_room(lock, bytes + tail_bytes, pool.fits(counts));
-  if (prefetcher_.idle() || pool.fits(counts)) return false;
-  const std::optional<int64_t> held = prefetcher_.held_bytes();
-  const int64_t unused =
-      pool.free_bytes() + pool.cached_bytes() + pool.spill().capacity() - pool.spill().used_bytes();
-  if (!held || (only_asking && bytes > static_cast<double>(unused + *held))) return false;
+  queue_.make_room(lock, bytes, pool.fits(counts));
+  if (only_asking || prefetcher_.idle() || pool.fits_in_memory(counts)) return false;
+  // Even a page that sequences share can stand in the way of compaction.
+  if (pool.fits(counts) ? prefetcher_.own_pages().empty() : !prefetcher_.holds_pages())
+    return false;
   prefetcher_.take_pages_back(lock);
   return true;
+}
+
+bool PrefixStores::is_flushed() const {
+  const auto has_tail = [](const auto& entry) { return entry.second.tokens > 0; };
+  return prefetcher_.idle() && queue_.is_flushed() && std::ranges::none_of(unwritten_, has_tail);
 }
 
 void PrefixStores::flush(Lock& lock) {

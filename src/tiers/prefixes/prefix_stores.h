@@ -45,12 +45,15 @@ class PrefixStores {
   /// Whether no write and no prefetch can be in the way of a step.
   [[nodiscard]] bool idle() const { return queue_.idle() && prefetcher_.idle(); }
 
+  /// `Pool::fits`, where the pages of prefetches count as available.
+  [[nodiscard]] bool fits(std::span<const int64_t> counts) const;
+
   /// Call it before taking `counts` pages of each kind for that many sequences. It never waits for
   /// a store: see `WriteQueue::make_room` and `Prefetcher`. Returns true if it must be called
-  /// again, with counts that are found anew. If the caller is `only_asking`, prefetches go on
-  /// unless their pages would change the answer.
+  /// again, with counts that are found anew. If the caller is `only_asking`, prefetches go on.
   bool make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences, bool only_asking);
 
+  [[nodiscard]] bool is_flushed() const;
   void flush(Lock& lock);
   /// See `Cache::drain`.
   bool drain(Lock& lock, Deadline deadline);

@@ -61,6 +61,7 @@ class WriteQueue {
   /// Returns once the queue holds no page.
   void wait_for_copying(Lock& lock);
 
+  [[nodiscard]] bool is_flushed() const { return written_up_to(tickets_); }
   /// From now on, a store that fails gets no more writes.
   void give_up_on_failure() { closing_ = true; }
   /// Waits for all that has been queued so far. Returns false if `deadline` comes first.

@@ -91,6 +91,36 @@ def test_exit_waits_for_the_writes_of_a_collected_cache():
     assert len(run_python(script, PRELUDE).split()) == 2
 
 
+@pytest.mark.parametrize("refers_back", [False, True])
+@pytest.mark.parametrize("pending", ["blocks", "last tokens"])
+def test_the_files_of_a_store_stay_open_for_its_last_writes(pending, refers_back, tmp_path):
+    script = f"""
+        class Journal(DictStore):
+            def __init__(self):
+                self.entries, self.file = entries, open({str(tmp_path / "journal")!r}, "w")
+            def put(self, keys, values):
+                self.file.write("put")
+                return super().put(keys, values)
+
+        gc.disable()
+        sys.setswitchinterval(1000)
+        entries = {{}}
+        store = Journal()
+        cycle = [toy.cache(stores=[store])]
+        cycle += [cycle, cycle[0].sequence()]
+        store.owner = cycle if {refers_back} else None
+        tokens = {200 if pending == "blocks" else 9}
+        with cycle[0].step({{cycle[2]: range(tokens)}}) as step:
+            step.write(0, *toy.inputs(0, range(tokens)))
+        del cycle, step, store
+        eventually(lambda: gc.collect() >= 0 and Journal not in map(type, gc.get_objects()))
+        reader = DictStore()
+        reader.entries = entries
+        assert hit(reader, tokens) == tokens
+    """
+    run_python(script, PRELUDE)
+
+
 class Owner:
     def __init__(self, entries, before_put=lambda: None):
         class Store(DictStore):
@@ -229,6 +259,39 @@ if __name__ == "__main__":
     run_python(f"import runpy; runpy.run_path({str(program)!r}, run_name='__main__')", "")
     cache = Toy([layer()]).cache(stores=[pagedkv.DirectoryStore(tmp_path / "store")])
     assert len(cache.sequence(range(5001))) == 5000
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_so_does_a_thread_that_outlives_the_function_of_a_worker(early, tmp_path):
+    script = f"""
+        import multiprocessing.util
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Slow(pagedkv.DirectoryStore):
+            def put(self, keys, values):
+                time.sleep(0.2)
+                return super().put(keys, values)
+
+        def make():
+            caches.append(toy.cache(stores=[Slow({str(tmp_path)!r})]))
+
+        def commit():
+            time.sleep(0.2)
+            caches or make()
+            toy.serve(caches[0], range(200))
+
+        def work():
+            {early} and make()
+            pool.submit(commit)  # Its thread ends only when the worker tells it to.
+
+        caches, pool = [], ThreadPoolExecutor(1)
+        {early} and toy.cache(stores=[DictStore()])
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        assert hit(pagedkv.DirectoryStore({str(tmp_path)!r}), 200) == 200
+    """
+    run_python(script, PRELUDE)
 
 
 @pytest.mark.parametrize("call", ["cache.stats()", "cache.fits({sequence: 1})"])

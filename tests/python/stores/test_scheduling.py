@@ -80,26 +80,67 @@ def test_a_prefetch_brings_the_hit_while_steps_go_on(states):
     assert threading.get_ident() not in store.callers
 
 
-@pytest.mark.parametrize("ask_first", [False, True])
-def test_a_step_takes_its_pages_from_a_prefetch(ask_first):
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_step_takes_its_pages_from_a_prefetch(spills, tmp_path):
     toy = Toy([layer()])
     store = Gated(toy, range(1024))
-    cache = toy.cache(memory=40 * PAGE_BYTES, stores=[store])
+    spill = pagedkv.Spill(tmp_path) if spills else None
+    cache = toy.cache(memory=40 * PAGE_BYTES, stores=[store], spill=spill)
     prefetch = cache.prefetch(range(1025))
     assert store.reading.wait(60)
     assert cache.stats().used_bytes == 32 * PAGE_BYTES
     sequence = cache.sequence()
-    assert not cache.fits({sequence: 41 * 32})
-    assert cache.stats().used_bytes == 32 * PAGE_BYTES  # Its pages would not have helped.
-    assert not ask_first or cache.fits({sequence: 30 * 32})
     toy.run(cache, sequence, range(5000, 5960))
-    assert not prefetch.done()
+    assert not prefetch.done() and cache.stats().spilled_bytes == 0
     store.go.set()
     prefetch.wait()
     hit = cache.sequence(range(1025), stores=False)
     assert len(hit) == 10 * 32
     assert_same_bits(hit.read(0), toy.inputs(0, range(320)))
     assert_same_bits(sequence.read(0), toy.inputs(0, range(5000, 5960)))
+
+
+@pytest.mark.parametrize("states", [[], [pagedkv.State((8192,), "float32")]])
+def test_fits_counts_the_pages_of_a_prefetch_and_leaves_them(states):
+    toy = Toy([layer()], states)
+    store = Gated(toy, range(1024))
+    cache = toy.cache(memory=40 * PAGE_BYTES, stores=[store])
+    sequence = cache.sequence()
+    idle = [cache.fits({sequence: 32 * pages}) for pages in range(1, 45)]
+    assert 30 < sum(idle) <= 40
+    prefetch = cache.prefetch(range(1025))
+    assert store.reading.wait(60)
+    assert [cache.fits({sequence: 32 * pages}) for pages in range(1, 45)] == idle
+    store.go.set()
+    prefetch.wait()
+    assert (cache.match(range(1025)), cache.last_store_error()) == (1024, None)
+
+
+def test_a_look_up_takes_its_pages_from_a_prefetch():
+    toy = Toy([layer()])
+    store = Gated(toy, range(1024), range(5000, 6024))
+    cache = toy.cache(memory=40 * PAGE_BYTES, stores=[store])
+    cache.prefetch(range(1025))
+    assert store.reading.wait(60)
+    store.get = lambda keys: DictStore.get(store, keys)  # Only the prefetch is held up.
+    hit = cache.sequence(range(5000, 6025))
+    store.go.set()
+    assert_same_bits(hit.read(0), toy.inputs(0, range(5000, 6024)))
+
+
+def test_a_prefetch_that_keeps_losing_its_pages_says_so():
+    toy = Toy([layer()])
+    store, turns = Gated(toy, range(1024)), threading.Semaphore(0)
+    store.go.wait = lambda seconds: turns.acquire(timeout=seconds)
+    cache = toy.cache(memory=40 * PAGE_BYTES, stores=[store])
+    prefetch = cache.prefetch(range(1025))
+    for _ in range(3):
+        assert store.reading.wait(60)
+        store.reading.clear()
+        cache.step({cache.sequence(): 1000}).abort()
+        turns.release()
+    prefetch.wait()
+    assert cache.last_store_error() == "a prefetch was dropped: steps kept needing its pages"
 
 
 def test_a_prefetch_does_not_spill(tmp_path):

@@ -11,10 +11,13 @@ import torch
 from launcher import LAUNCHER, counts
 from tiny_models import build, prompt
 
+from pagedkv.transformers._launch import command
+from valkey_servers import Authority, Server
+
 
 def launch(folder, *words, **options):
-    command = [sys.executable, *LAUNCHER, *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
+    line = [sys.executable, *LAUNCHER, *words]
+    return subprocess.run(line, cwd=folder, capture_output=True, text=True, **options)
 
 
 def write(path, code):
@@ -114,3 +117,14 @@ def test_a_signal_reaches_the_program_and_the_counts_still_appear(number, tmp_pa
 def test_a_bad_command_line_is_refused_before_anything_runs(words, message, tmp_path):
     done = launch(tmp_path, *words)
     assert done.returncode == 2 and message in done.stderr.splitlines()[-1], done.stderr
+
+
+def test_the_certificates_of_a_store_are_found_from_any_directory(tmp_path, monkeypatch):
+    (folder := tmp_path / "a & b+c").mkdir()
+    authority = Authority(folder)
+    with Server(tmp_path, authority=authority) as server:
+        files = {name: os.path.relpath(x, folder) for name, x in authority.options().items()}
+        monkeypatch.chdir(folder)
+        [place] = command._checked({"store": [server.url(**files)]})["stores"]
+        monkeypatch.chdir("/")
+        assert command.open_store(place).put(["key"], [b"value"]) == [True]

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pagedkv
 from pagedkv._sizes import parse_size
@@ -52,6 +54,14 @@ def open_store(place: str) -> pagedkv.Store:
     return pagedkv.ValkeyStore(place) if "://" in place else pagedkv.DirectoryStore(place)
 
 
+def _anchored(place: str) -> str:
+    """The same store from any directory, since the program may change its own."""
+    if "://" not in place:
+        return os.path.abspath(place)
+    relative = r"(?<=[?&])ssl_(ca_certs|ca_path|certfile|keyfile)=(?!/|%2[fF]|&|$)"
+    return re.sub(relative, lambda option: f"{option[0]}{quote(os.getcwdb())}/", place)
+
+
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     """Finds bad options now. Later they would only be a warning, after the model has loaded."""
     if "memory" in options:
@@ -69,8 +79,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         raise pagedkv.InvalidArgument("--calibrate needs int8, int4 or FP8 as --format")
     if not options.get("reuse", True) and (options.get("keep_hidden") or "store" in options):
         raise pagedkv.InvalidArgument("--no-reuse would leave --keep-hidden or --store unused")
-    # The program may change its directory.
-    places = [x if "://" in x else os.path.abspath(x) for x in options.pop("store", ())]
+    places = [_anchored(place) for place in options.pop("store", ())]
     for place in places:
         open_store(place)
     return {"keep_hidden": options.get("reuse", True), **options, "stores": places}
