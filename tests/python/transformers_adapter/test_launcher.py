@@ -11,13 +11,13 @@ import torch
 from launcher import LAUNCHER, counts
 from tiny_models import build, prompt
 
-from pagedkv.transformers._launch import command
-from valkey_servers import Authority, Server
+from pagedkv.transformers._launch.command import _checked, open_store
+from valkey_servers import Authority, Server, url_of
 
 
 def launch(folder, *words, **options):
-    line = [sys.executable, *LAUNCHER, *words]
-    return subprocess.run(line, cwd=folder, capture_output=True, text=True, **options)
+    command = [sys.executable, *LAUNCHER, *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
 
 
 def write(path, code):
@@ -125,6 +125,6 @@ def test_the_certificates_of_a_store_are_found_from_any_directory(tmp_path, monk
     with Server(tmp_path, authority=authority) as server:
         files = {name: os.path.relpath(x, folder) for name, x in authority.options().items()}
         monkeypatch.chdir(folder)
-        [place] = command._checked({"store": [server.url(**files)]})["stores"]
+        [place] = _checked({"store": [url_of(server, **files)]})["stores"]
         monkeypatch.chdir("/")
-        assert command.open_store(place).put(["key"], [b"value"]) == [True]
+        assert open_store(place).put(["key"], [b"value"]) == [True]
