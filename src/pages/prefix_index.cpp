@@ -207,7 +207,8 @@ int64_t PrefixIndex::match(const std::string& scope, std::span<const Token> prom
 
 SequencePages PrefixIndex::find(const std::string& scope, std::span<const Token> prompt,
                                 bool count) {
-  auto [node, length, ranges] = longest_match(root_of(scope), prompt);
+  const Cursor root(this, root_of(scope), 0);  // It removes a new root if the heap runs out.
+  auto [node, length, ranges] = longest_match(root.node_, prompt);
   if (count) count_hit(length == node->stop() ? node : node->parent);
   SequencePages sequence = sequence_at(node, length);
   sequence.bidirectional = std::move(ranges);
