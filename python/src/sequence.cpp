@@ -86,11 +86,11 @@ nb::str describe_sequence(const SequenceHandle& self) {
 }  // namespace
 
 Sequence& to_sequence(nb::handle value, Argument argument) {
-  SequenceHandle* handle = nullptr;
-  if (!nb::try_cast(value, handle, false) || handle == nullptr) {
+  static const nb::handle kType = nb::type<SequenceHandle>();  // It is final.
+  if (!value.type().is(kType) || !nb::inst_ready(value)) {
     refuse(argument, value, "a sequence from cache.sequence() or fork()");
   }
-  return handle->sequence;
+  return nb::inst_ptr<SequenceHandle>(value)->sequence;
 }
 
 void bind_sequence(nb::module_& module) {

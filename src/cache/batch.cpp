@@ -22,7 +22,7 @@ std::ostream& operator<<(std::ostream& out, const Member& member) {
   return out << member.call << ": sequence " << member.index << " of the batch";
 }
 
-SequencePages& pages_of(Member member, const CacheImpl& cache, const Sequence* sequence) {
+inline SequencePages& pages_of(Member member, const CacheImpl& cache, const Sequence* sequence) {
   require(sequence != nullptr, member, " is null");
   SequenceImpl* impl = Access::impl(*sequence).get();
   require(impl == nullptr || impl->cache.get() == &cache, member,
@@ -35,12 +35,16 @@ SequencePages& pages_of(Member member, const CacheImpl& cache, const Sequence* s
   return *impl->pages;
 }
 
-int64_t count_of(Member member, const Append& append) {
+/// `total` counts the batch's tokens so far.
+inline int64_t count_of(Member member, const Append& append, int64_t& total) {
   const int64_t ids = std::ssize(append.tokens);
   require(ids == 0 || append.count == 0 || append.count == ids, member, " has count ", append.count,
           " but ", ids, " token ids; give one of the two");
   const int64_t count = ids > 0 ? ids : append.count;
   require(count >= 1, member, " has ", count, " new tokens; give at least 1, or leave it out");
+  require(count <= kMaxBatchTokens - total, member, " has ", count,
+          " new tokens, which overflows the ", kMaxBatchTokens, " that a step can take");
+  total += count;
   return count;
 }
 
@@ -117,10 +121,7 @@ std::vector<PendingAppend> resolve_batch(std::string_view call, CacheImpl& cache
     const Member member{call, i};
     PendingAppend& pending = appends[i];
     pending.sequence = &pages_of(member, cache, batch[i].sequence);
-    pending.count = count_of(member, batch[i]);
-    require(pending.count <= kMaxBatchTokens - tokens, member, " has ", pending.count,
-            " new tokens, which overflows the ", kMaxBatchTokens, " that a step can take");
-    tokens += pending.count;
+    pending.count = count_of(member, batch[i], tokens);
     if (!batch[i].bidirectional.empty()) {
       require(!cache.is_external(), member,
               " has bidirectional ranges, which the page table of device \"external\" cannot"
@@ -138,6 +139,24 @@ std::vector<PendingAppend> resolve_batch(std::string_view call, CacheImpl& cache
     pending.parents.assign(batch[i].parents.begin(), batch[i].parents.end());
   }
   return appends;
+}
+
+std::vector<int64_t> most_pages(std::string_view call, CacheImpl& cache,
+                                std::span<const Append> batch, const StepOptions& options) {
+  if (batch.empty()) return {};
+  const int64_t page_size = cache.model.page_size;
+  ++cache.batches;
+  int64_t tokens = 0;
+  int64_t pages = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    if (!batch[i].parents.empty() || !batch[i].bidirectional.empty()) return {};
+    const int64_t length = pages_of({call, i}, cache, batch[i].sequence).length;
+    const int64_t last = length + count_of({call, i}, batch[i], tokens) - 1;
+    pages += last / page_size - length / page_size + 1;
+  }
+  std::vector<int64_t> counts(cache.model.groups.size(), pages);
+  if (!cache.model.states.empty()) counts.push_back(options.per_token ? tokens : std::ssize(batch));
+  return counts;
 }
 
 std::vector<Accepted> resolve_accept(const StepImpl& step, std::span<const PendingAppend> batch,

@@ -15,6 +15,11 @@ namespace pagedkv::detail {
 std::vector<PendingAppend> resolve_batch(std::string_view call, CacheImpl& cache,
                                          std::span<const Append> batch, const StepOptions& options);
 
+/// A quick upper bound on the pages of each kind that a batch of chains needs. It is empty for any
+/// other batch. Needs the cache's lock. Errors: InvalidArgument.
+std::vector<int64_t> most_pages(std::string_view call, CacheImpl& cache,
+                                std::span<const Append> batch, const StepOptions& options);
+
 /// What stays of each sequence of an open step. It points into `accept`.
 /// Errors: InvalidArgument, CannotRewind.
 std::vector<Accepted> resolve_accept(const StepImpl& step, std::span<const PendingAppend> batch,

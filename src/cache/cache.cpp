@@ -228,6 +228,9 @@ Step Cache::step(std::span<const Append> batch, const StepOptions& options) {
 bool Cache::fits(std::span<const Append> batch, const StepOptions& options) const {
   detail::CacheImpl& cache = impl_of("fits", impl_);
   auto lock = cache.lock("fits");
+  // A scheduler asks again for each request that it adds, and mostly there is room to spare.
+  const std::vector<int64_t> most = most_pages("fits", cache, batch, options);
+  if (!most.empty() && cache.manager.pool().fits(most)) return true;
   const SizedBatch sized = size_batch("fits", cache, lock, batch, options, true);
   const std::span<const int64_t> counts = sized.needs.counts;
   return cache.stores ? cache.stores->fits(counts) : cache.manager.pool().fits(counts);
