@@ -97,7 +97,7 @@ Cursor Cursor::prefix(int64_t length) const noexcept {
   return {index_, node_at(node_, length), length};
 }
 
-const std::string& Cursor::scope() const { return *node_at(node_, 0)->scope; }
+const std::string& Cursor::scope() const { return *node_->scope; }
 
 std::vector<Token> Cursor::tokens(int64_t start) const {
   std::vector<Token> ids(length_ - start);
@@ -384,6 +384,7 @@ PrefixNode* PrefixIndex::add_child(PrefixNode* parent, std::span<const Token> to
   child->pages.resize(model_.groups.size());
   child->usage.key = parent->usage.key;
   child->parent = parent;
+  child->scope = parent->scope;
   return parent->children.emplace(tokens[0], std::move(child))->second.get();
 }
 
@@ -398,6 +399,7 @@ PrefixNode* PrefixIndex::split(PrefixNode* node, int64_t position) {
   front->usage = {.key = node->parent->usage.key, .uses = node->usage.uses};
   front->usage.append(front->tokens);
   front->parent = node->parent;
+  front->scope = node->scope;
   std::unique_ptr<PrefixNode>& below = front->children.emplace(*middle, nullptr)->second;
   std::unique_ptr<PrefixNode>& above = entry_of(*node)->second;
   node->tokens.erase(node->tokens.begin(), middle);

@@ -42,7 +42,7 @@ struct PrefixNode {
   Page* duplicates = nullptr;
   Usage usage;                           // Of the prefix that ends with this node.
   std::unique_ptr<PrefixDigest> digest;  // For a position up to this node's end, or null.
-  const std::string* scope = nullptr;    // Only in a root, which has no tokens.
+  const std::string* scope = nullptr;    // That of its root, which has no tokens.
   std::multimap<Token, std::unique_ptr<PrefixNode>> children;  // By their first token.
 
   [[nodiscard]] int64_t stop() const { return start + std::ssize(tokens); }

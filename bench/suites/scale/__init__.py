@@ -26,9 +26,11 @@ _FULL = _Sizes(1_000_000, 10_000, "{:,} pages", f"{CALLS} sequences of {PROMPT_P
 _CHAIN = _Sizes(5000, 50, "depth {:,}", f"{CALLS} forks of {CHAIN_TOKENS:,} tokens")
 _STEPS = _Sizes(1_000_000, 10_000, "step {:,}", f"{CALLS} one-token steps")
 _ON_FULL_CACHES = ("lookup", "step", "fork", "evict")
+_REQUESTS = _Sizes(1024, 102, "{:,} requests", f"one fits for each {PROMPT_TOKENS} tokens", 15)
 _TENFOLD = {
     "parents": _Sizes(50_000, 5000, "{:,} sequences", "a step with a tree for each", 15),
-    "admit": _Sizes(1024, 102, "{:,} requests", f"one fits for each {PROMPT_TOKENS} tokens", 15),
+    "admit": _REQUESTS,
+    "reserve": _REQUESTS,
     "star": _Sizes(100_000, 10_000, "{:,} nodes", "attention on a root and its leaves", 15),
     "stored": _Sizes(1_024_000, 102_400, "{:,} tokens", f"steps of {CHUNK_TOKENS}, stored", 15),
     "headless": _Sizes(1_024_000, 102_400, "{:,} tokens", "a miss in a store", 15),

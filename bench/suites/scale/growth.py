@@ -62,6 +62,26 @@ def admit(requests: int) -> tuple[float, bool]:
     return timed(run), all(answers)
 
 
+def reserve(requests: int) -> tuple[float, bool]:
+    """The same, but each admitted request holds its pages in a step, so `fits` gets it alone."""
+    cache = _cache()
+    prompts = [list(range(number, number + PROMPT_TOKENS)) for number in range(requests)]
+    batch: dict[pagedkv.Sequence, list[int]] = {}
+
+    def run() -> None:
+        held = []
+        for prompt in prompts:
+            sequence = cache.sequence(prompt)
+            rest = prompt[len(sequence) :]
+            if cache.fits({sequence: rest}):
+                held.append(cache.step({sequence: len(rest)}))
+                batch[sequence] = rest
+        for step in held:
+            step.abort()
+
+    return timed(run), len(batch) == requests and cache.fits(batch)
+
+
 def star(nodes: int) -> tuple[float, bool]:
     """With queries of zeros, each leaf gives the mean of its own value and the root's."""
     cache = _cache()
@@ -104,4 +124,4 @@ def headless(tokens: int) -> tuple[float, bool]:
     return timed(lambda: hits.append(len(cache.sequence(prompt)))), hits == [0]
 
 
-CASES = {case.__name__: case for case in (parents, admit, star, stored, headless)}
+CASES = {case.__name__: case for case in (parents, admit, reserve, star, stored, headless)}
