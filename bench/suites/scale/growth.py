@@ -66,15 +66,15 @@ def reserve(requests: int) -> tuple[float, bool]:
     """The same, but each admitted request holds its pages in a step, so `fits` gets it alone."""
     cache = _cache()
     prompts = [list(range(number, number + PROMPT_TOKENS)) for number in range(requests)]
-    batch: dict[pagedkv.Sequence, list[int]] = {}
+    batch: dict[pagedkv.Sequence, int] = {}
 
     def run() -> None:
         held = []
         for prompt in prompts:
             sequence = cache.sequence(prompt)
-            rest = prompt[len(sequence) :]
+            rest = len(prompt) - len(sequence)
             if cache.fits({sequence: rest}):
-                held.append(cache.step({sequence: len(rest)}))
+                held.append(cache.step({sequence: rest}))
                 batch[sequence] = rest
         for step in held:
             step.abort()
