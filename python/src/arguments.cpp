@@ -42,6 +42,20 @@ std::optional<std::vector<int64_t>> copy_int64_row(nb::handle value) {
   return std::vector(first, first + buffer.shape[0]);
 }
 
+/// Reads a list or a tuple of plain integers, during which no Python code can run and change it.
+std::optional<std::vector<int64_t>> copy_plain_ints(nb::handle value) {
+  if (!PyList_CheckExact(value.ptr()) && !PyTuple_CheckExact(value.ptr())) return std::nullopt;
+  PyObject* const* item = PySequence_Fast_ITEMS(value.ptr());
+  std::vector<int64_t> ints(PySequence_Fast_GET_SIZE(value.ptr()));
+  for (int64_t& number : ints) {
+    if (!PyLong_CheckExact(*item)) return std::nullopt;
+    int overflow = 0;
+    number = PyLong_AsLongLongAndOverflow(*item++, &overflow);
+    if (overflow != 0) return std::nullopt;
+  }
+  return ints;
+}
+
 Range to_range(nb::handle value, const char* call) {
   const Argument range{call, "a range"};
   if (PyRange_Check(value.ptr())) {
@@ -114,14 +128,22 @@ nb::tuple to_items(nb::handle value, Argument argument, std::string_view wanted)
 
 std::vector<std::pair<nb::object, nb::object>> to_pairs(nb::handle value, Argument argument,
                                                         std::string_view wanted) {
+  std::vector<std::pair<nb::object, nb::object>> pairs;
+  if (PyDict_CheckExact(value.ptr())) {  // A tuple for each item would keep the collector busy.
+    pairs.reserve(PyDict_GET_SIZE(value.ptr()));
+    for (const auto [key, item] : nb::borrow<nb::dict>(value)) {
+      pairs.emplace_back(nb::borrow(key), nb::borrow(item));
+    }
+    return pairs;
+  }
   const nb::object items = nb::steal(PyMapping_Items(value.ptr()));
   if (!items.is_valid()) refuse_instead(argument, value, wanted);
-  std::vector<std::pair<nb::object, nb::object>> pairs;
   for (const nb::handle item : items) pairs.emplace_back(item[0], item[1]);
   return pairs;
 }
 
 std::vector<int64_t> to_ints(nb::handle value, Argument argument) {
+  if (auto ints = copy_plain_ints(value)) return std::move(*ints);
   if (auto row = copy_int64_row(value)) return std::move(*row);
   constexpr std::string_view kWanted = "integers in a list or a 1-D tensor";
   nb::object list = nb::borrow(value);

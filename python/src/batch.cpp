@@ -85,6 +85,8 @@ int64_t Batch::tokens() const {
 }
 
 Append& Batch::append_of(const Sequence& sequence, Argument argument) {
+  // Other arguments mostly name the sequences in the batch's own order.
+  if (next_ < appends_.size() && appends_[next_].sequence == &sequence) return appends_[next_++];
   if (by_sequence_.empty()) {
     by_sequence_.reserve(appends_.size());
     for (Append& append : appends_) by_sequence_.emplace(append.sequence, &append);

@@ -32,6 +32,7 @@ class Batch {
   std::vector<std::vector<int64_t>> lists_;  // Growing it moves the lists, not their elements.
   std::vector<std::vector<Range>> ranges_;
   std::vector<Append> appends_;
+  size_t next_ = 0;                                           // Where `append_of` looks first.
   std::unordered_map<const Sequence*, Append*> by_sequence_;  // Filled at its first use.
 };
 

@@ -2,7 +2,6 @@
 // most of them close, many slabs are nearly unused but none can go to another kind. The live pages
 // of the sparsest slabs then move into the others. Pinned pages never move.
 #include <algorithm>
-#include <memory>
 #include <vector>
 
 #include "pages/pool.h"
@@ -64,8 +63,8 @@ void Pool::compact(Region& region, std::span<const int64_t> counts) {
 void Pool::vacate(Region& region, std::span<const Slab* const> slabs) {
   std::vector<Page*> moving;
   for (const Slab* slab : slabs) {
-    for (const std::unique_ptr<Page>& page : slab->pages) {
-      if (page->refs() > 0) moving.push_back(page.get());
+    for (Page* page : slab->pages) {
+      if (page->refs() > 0) moving.push_back(page);
     }
   }
   // Each page gets a new one as its target. New pages that turn out to lie in `slabs` are held as

@@ -66,7 +66,7 @@ InvariantChecker::Tally& InvariantChecker::tally(const Page& page) {
                                 : slab.address / pool_.slab_bytes_;
   const auto place =
       static_cast<size_t>((page.address() - slab.address) / pool_.memory_.page_bytes(slab.kind));
-  expect_of(page, place < slab.pages.size() && slab.pages[place].get() == &page, "Slabs",
+  expect_of(page, place < slab.pages.size() && slab.pages[place] == &page, "Slabs",
             "is not at its place in its slab");
   return tallies_.at(first_tally_.at(number) + place);
 }

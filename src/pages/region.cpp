@@ -1,7 +1,6 @@
 #include "pages/region.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "base/check.h"
@@ -72,22 +71,32 @@ Slab* Region::take_empty_slab(size_t kind) {
   return slab;
 }
 
-void Region::format(Slab& slab, size_t kind) {
-  // What can throw comes before the first change.
-  const auto count = static_cast<size_t>(kinds_[kind].per_slab);
-  std::vector<std::unique_ptr<Page>> added(count - std::min(count, slab.pages.size()));
-  for (std::unique_ptr<Page>& page : added) page = std::make_unique<Page>();
+void Region::resize(Slab& slab, size_t count) {
   slab.pages.reserve(count);
-  std::ranges::move(added, std::back_inserter(slab.pages));
-  slab.pages.resize(count);
+  while (slab.pages.size() + spare_pages_.size() < count) {
+    const size_t all = (chunks_.size() + 1) * std::tuple_size_v<PageChunk>;
+    if (spare_pages_.capacity() < all) spare_pages_.reserve(2 * all);
+    PageChunk& chunk = *chunks_.emplace_back(std::make_unique<PageChunk>());
+    for (auto page = chunk.rbegin(); page != chunk.rend(); ++page) spare_pages_.push_back(&*page);
+  }
+  const auto move_last = [](std::vector<Page*>& from, std::vector<Page*>& to) {
+    to.push_back(from.back());
+    from.pop_back();
+  };
+  while (slab.pages.size() < count) move_last(spare_pages_, slab.pages);
+  while (slab.pages.size() > count) move_last(slab.pages, spare_pages_);
+}
+
+void Region::format(Slab& slab, size_t kind) {
+  resize(slab, kinds_[kind].per_slab);
   slab.kind = kind;
   slab.free = {};
   int64_t address = slab.address;
-  for (const std::unique_ptr<Page>& page : slab.pages) {
+  for (Page* page : slab.pages) {
     page->slab_ = &slab;
     page->address_ = address;
     address += kinds_[kind].page_bytes;
-    slab.free.push_back(page.get());
+    slab.free.push_back(page);
   }
 }
 
@@ -128,10 +137,10 @@ void Region::relist(Slab* slab) noexcept {
 
 void Region::swap_places(Page* a, Page* b) noexcept {
   const int64_t page_bytes = kinds_[a->slab_->kind].page_bytes;
-  const auto place_of = [&](const Page* page) -> std::unique_ptr<Page>& {
+  const auto place_of = [&](const Page* page) -> Page*& {
     return page->slab_->pages[(page->address_ - page->slab_->address) / page_bytes];
   };
-  place_of(a).swap(place_of(b));
+  std::swap(place_of(a), place_of(b));
   std::swap(a->slab_, b->slab_);
   std::swap(a->address_, b->address_);
 }
@@ -153,7 +162,7 @@ int64_t Region::trim() {
   const int64_t bytes = count * slab_bytes_;
   std::erase_if(empty_, [&](const Slab* slab) { return slab->address >= address_ + bytes; });
   if (order_ == Order::kLowest) std::ranges::make_heap(empty_, higher);
-  slabs_.resize(count);
+  for (; std::ssize(slabs_) > count; slabs_.pop_back()) resize(slabs_.back(), 0);
   return bytes;
 }
 

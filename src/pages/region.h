@@ -1,6 +1,7 @@
 // A range of addresses, cut into equal slabs that each hold pages of one kind.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -27,7 +28,7 @@ struct Slab : ListLinks<Slab> {
   IntrusiveList<Page> free;
   IntrusiveList<Slab>* list = nullptr;  // The list that the slab is on, if any.
   // In order of address. A page that moves joins another slab, and pointers to it stay valid.
-  std::vector<std::unique_ptr<Page>> pages;
+  std::vector<Page*> pages;
 };
 
 class Region {
@@ -99,6 +100,10 @@ class Region {
     IntrusiveList<Slab> idle_with_room;
   };
 
+  using PageChunk = std::array<Page, 64>;
+
+  /// Gives `slab` that many `Page` objects. If it throws, the slab is as it was.
+  void resize(Slab& slab, size_t count);
   Slab* take_empty_slab(size_t kind);
   void format(Slab& slab, size_t kind);
   void relist(Slab* slab) noexcept;
@@ -109,9 +114,13 @@ class Region {
   const int64_t slab_count_;
   const Order order_;
   std::vector<Kind> kinds_;
-  std::deque<Slab> slabs_;    // Grows with use, lowest address first.
-  std::vector<Slab*> empty_;  // A stack for kLatest, and a heap for kLowest.
-  int64_t withheld_ = 0;      // The slabs at the bottom of that stack that cannot be used yet.
+  // Every `Page` object, side by side, since a sequence mostly walks them in the order they were
+  // made.
+  std::vector<std::unique_ptr<PageChunk>> chunks_;
+  std::vector<Page*> spare_pages_;  // Those of them that no slab has. It has room for all.
+  std::deque<Slab> slabs_;          // Grows with use, lowest address first.
+  std::vector<Slab*> empty_;        // A stack for kLatest, and a heap for kLowest.
+  int64_t withheld_ = 0;  // The slabs at the bottom of that stack that cannot be used yet.
   int64_t live_slabs_ = 0;
   int64_t used_bytes_ = 0;
 };
