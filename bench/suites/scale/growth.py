@@ -38,12 +38,19 @@ def _cache(*stores: pagedkv.Store, windows: Sequence[int | None] = (None,)) -> p
 
 
 def parents(sequences: int) -> tuple[float, bool]:
+    """A whole step, in which each sequence gets a root with two leaves and keeps the second."""
     cache = _cache()
     batch = {cache.sequence(): 3 for _ in range(sequences)}
-    trees = dict.fromkeys(batch, (-1, 0, 0))
-    steps: list[pagedkv.Step] = []
-    seconds = timed(lambda: steps.append(cache.step(batch, parents=trees)))
-    return seconds, steps[0].positions.tolist() == [0, 1, 1] * sequences
+    trees, paths = dict.fromkeys(batch, (-1, 0, 0)), dict.fromkeys(batch, (0, 2))
+    values = np.tile(np.array([0, 2, 4], np.float32)[:, None, None], (sequences, 1, _DIM))
+    out = np.zeros_like(values)
+
+    def run() -> None:
+        step = cache.step(batch, parents=trees)
+        step.attend(0, out, values, values, out=out)
+        step.commit(paths)
+
+    return timed(run), bool(np.allclose(out, values / 2))
 
 
 def admit(requests: int) -> tuple[float, bool]:
