@@ -92,13 +92,15 @@ CacheOwner::CacheOwner(CacheAndStores parts)
   if (!parts_->python_stores.empty()) owners_of_python_stores.push_back(this);
 }
 
-void CacheOwner::start_collection(bool full) {
+void CacheOwner::start_collection(bool full) noexcept try {
   shown_ = parts_->cache.is_flushed();
   // The last tokens of an open sequence wait for a flush, and nobody would ever ask for one if only
   // the store keeps the cache alive.
   if (!shown_ && full && ++idle_collections_ == 2) {
     std::thread([parts = parts_] { parts->cache.flush(); }).detach();
   }
+} catch (const std::exception&) {
+  shown_ = false;  // The process has just forked, or no thread could be started.
 }
 
 int CacheOwner::traverse(visitproc visit, void* arg) const {

@@ -36,7 +36,7 @@ class CacheOwner {
 
   /// The collector closes the files and sockets of a store that it takes. So it is shown a store
   /// only while nothing is left to write, and that must not change during a collection.
-  void start_collection(bool full);
+  void start_collection(bool full) noexcept;
   void end_collection() { shown_ = false; }
   /// Shows the collector the Python stores, which may refer back to the cache.
   int traverse(visitproc visit, void* arg) const;
