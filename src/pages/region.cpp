@@ -77,7 +77,7 @@ void Region::resize(Slab& slab, size_t count) {
     const size_t all = (chunks_.size() + 1) * std::tuple_size_v<PageChunk>;
     if (spare_pages_.capacity() < all) spare_pages_.reserve(2 * all);
     PageChunk& chunk = *chunks_.emplace_back(std::make_unique<PageChunk>());
-    for (auto page = chunk.rbegin(); page != chunk.rend(); ++page) spare_pages_.push_back(&*page);
+    for (size_t i = chunk.size(); i-- > 0;) spare_pages_.push_back(&chunk[i]);
   }
   const auto move_last = [](std::vector<Page*>& from, std::vector<Page*>& to) {
     to.push_back(from.back());
