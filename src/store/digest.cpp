@@ -12,7 +12,11 @@ namespace pagedkv {
 
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts) {
   boost::hash2::sha2_256 hash;
-  for (const auto part : parts) hash.update(part.data(), part.size());
+  for (const auto part : parts) {
+    if (!part.empty())
+      hash.update(part.data(),
+                  part.size());  // An empty one may be null, which Boost does not allow.
+  }
   Digest digest;
   std::memcpy(digest.data(), hash.result().data(), digest.size());
   return digest;
