@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-MAX_BATCH = 12
+MAX_BATCH = 16
 LOCAL_SCOPE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 DECLARED = re.compile(
     r"^(?!TEST|template|static_assert)\w[^\n(={]*?\b(\w+) ?(?:[(={;[]|:(?!:))", re.M
@@ -46,7 +46,7 @@ def make_batches(files: list[Path], flags: dict[Path, str]) -> list[Batch]:
         if main := NEEDS_TO_BE_MAIN.search(text):
             names.add("the main file")
         alone = file not in flags or STANDS_ALONE.search(text)
-        key = str(file) if alone else f"{file.parent} {flags[file]}"
+        key = str(file) if alone else flags[file]
         fitting = (b for b in batches if b.flags == key and len(b.files) < MAX_BATCH)
         batch = next((b for b in fitting if not b.names & names), None)
         if batch is None:
