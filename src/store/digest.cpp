@@ -13,9 +13,8 @@ namespace pagedkv {
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts) {
   boost::hash2::sha2_256 hash;
   for (const auto part : parts) {
-    if (!part.empty())
-      hash.update(part.data(),
-                  part.size());  // An empty one may be null, which Boost does not allow.
+    // An empty part may be null, which Boost does not allow.
+    if (!part.empty()) hash.update(part.data(), part.size());
   }
   Digest digest;
   std::memcpy(digest.data(), hash.result().data(), digest.size());
