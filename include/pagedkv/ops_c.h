@@ -95,13 +95,16 @@ PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DL
 
 // ---- Attention ----
 //
-// An engine makes one plan for each step, and attends with it in every layer. These calls run only
-// on the CPU, and refuse a tensor on a GPU.
+// An engine makes one plan for each step, and attends with it in every layer. Plans are made on
+// the host, so their tensors are best there too. One on a GPU is copied first, which waits.
 
-/// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once.
+/// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once. A
+/// CUDA graph that uses it must not run at the same time as any other work that does, and must not
+/// be launched once the plan is destroyed.
 typedef struct pagedkv_ops_attention_plan pagedkv_ops_attention_plan;
 
-/// Which keys a query sees. A request's queries stand at the positions of its last tokens.
+/// Which keys a query sees, and more. A request's queries stand at the positions of its last
+/// tokens.
 typedef struct pagedkv_ops_plan_options {
   int64_t struct_size;
   int64_t non_causal;  ///< It sees later keys too.
@@ -111,7 +114,21 @@ typedef struct pagedkv_ops_plan_options {
   /// rows of `visible_ranges` from `visible_starts[t]` up to `visible_starts[t + 1]`.
   const DLTensor* visible_starts;  ///< [tokens + 1], cumulative.
   const DLTensor* visible_ranges;  ///< [count, 2]: start and stop. A token's ranges rise.
+  /// With both of these, the plan can be refilled, and so be used in a CUDA graph. They are the
+  /// most queries of a batch, and the most blocks that its `kv_lengths` cover, over all requests.
+  int64_t max_tokens;
+  int64_t max_blocks;
+  void* stream;  ///< For reading tensors that lie on a GPU.
 } pagedkv_ops_plan_options;
+
+typedef struct pagedkv_ops_refill_options {
+  int64_t struct_size;
+  /// Given if, and only if, the plan was made with them.
+  const DLTensor* visible_starts;
+  const DLTensor* visible_ranges;
+  /// A stream of the GPU that has used the plan: the one on which its graphs are launched.
+  void* stream;
+} pagedkv_ops_refill_options;
 
 /// Request r has the query tokens from `query_starts[r]` up to `query_starts[r + 1]`, and
 /// `kv_lengths[r]` keys, the new ones among them. Its key i lies in slot i % block_size of block
@@ -120,6 +137,14 @@ PAGEDKV_API pagedkv_status pagedkv_ops_plan_attention(
     const DLTensor* query_starts, const DLTensor* kv_lengths, const DLTensor* block_tables,
     int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_attention_plan** plan);
 PAGEDKV_API void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan);
+
+/// Makes a plan with `max_tokens` that of another batch, with the same block size and rule of
+/// visibility. On a GPU it enqueues the change, after which captured calls replay with the new
+/// batch. If that has more tokens or higher blocks than their tensors, they write nothing: see
+/// `pagedkv_ops_synchronize`.
+PAGEDKV_API pagedkv_status pagedkv_ops_attention_plan_refill(
+    pagedkv_ops_attention_plan* plan, const DLTensor* query_starts, const DLTensor* kv_lengths,
+    const DLTensor* block_tables, const pagedkv_ops_refill_options* options);
 
 typedef struct pagedkv_ops_attention_options {
   int64_t struct_size;
@@ -149,9 +174,9 @@ PAGEDKV_API pagedkv_status pagedkv_ops_paged_attention(
 // ---- The packed form ----
 //
 // It is for engines that let pagedkv choose what a block holds, and has the fastest layout and
-// every format. A `pool` is [blocks, packed bytes] of uint8 on the host, with each block dense and
-// aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another
-// instruction set or release. `layer` has no `rope`, since the caller rotates q and k.
+// every format. A `pool` is [blocks, packed bytes] of uint8, with each block dense and
+// aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another kind of
+// device, instruction set or release. `layer` has no `rope`, since the caller rotates q and k.
 
 /// The size of a block of one layer. It is proportional to `block_size`.
 PAGEDKV_API pagedkv_status pagedkv_ops_packed_bytes(const pagedkv_layer* layer, int64_t block_size,

@@ -1,8 +1,8 @@
 // Attention over keys and values that the caller owns, on the kernels and the planner of `Cache`.
 // An engine makes one plan for each step, and attends with it in every layer.
 //
-// The rules of ops.h hold here too, except that these calls run only on the CPU. A tensor on a GPU
-// is an InvalidArgument.
+// The rules of ops.h hold here too. Plans are made on the host, so their tensors are best there
+// too. One on a GPU is copied first, which waits for the stream.
 #pragma once
 
 #include <cstdint>
@@ -27,20 +27,40 @@ struct VisibleRanges {
   TensorView ranges;  ///< [count, 2]: start and stop. A token's ranges rise, and do not overlap.
 };
 
-/// Which keys a query sees. A request's queries stand at the positions of its last tokens.
+/// The first four say which keys a query sees. A request's queries stand at the positions of its
+/// last tokens.
 struct PlanOptions {
   bool causal = true;               ///< It sees no later key.
   std::optional<int64_t> window{};  ///< It sees only keys that are fewer positions away than this.
   std::optional<int64_t> chunk{};   ///< It sees only its own run of this many positions.
   std::optional<VisibleRanges> visible{};  ///< Takes the place of the other three.
+  /// With both of these, the plan can be refilled, and so be used in a CUDA graph. They are the
+  /// most queries of a batch, and the most blocks that its `kv_lengths` cover, over all requests.
+  std::optional<int64_t> max_tokens{};
+  std::optional<int64_t> max_blocks{};
+  Stream stream = nullptr;  ///< For reading tensors that lie on a GPU.
 };
 
-/// What the queries of one batch attend to. It keeps no tensor, and copies of it are cheap.
-/// Threads: calls may use one plan at once.
+struct RefillOptions {
+  std::optional<VisibleRanges> visible{};  ///< Given if, and only if, the plan was made with it.
+  /// A stream of the GPU that has used the plan: the one on which its graphs are launched.
+  Stream stream = nullptr;
+};
+
+/// What the queries of one batch attend to. It keeps no tensor, and its copies share one plan.
+/// Threads: calls may use one plan at once. A graph that uses it must not run at the same time as
+/// any other work that does, and must not be launched once the plan is gone.
 class PAGEDKV_API AttentionPlan {
  public:
   /// The queries of all requests.
   [[nodiscard]] int64_t tokens() const;
+
+  /// Makes this the plan of another batch, with the same block size and rule of visibility. On a
+  /// GPU it enqueues the change, after which captured calls replay with the new batch. If that has
+  /// more tokens or higher blocks than their tensors, they write nothing: see `synchronize`.
+  /// Errors: InvalidArgument if the plan has no `max_tokens`, or the batch exceeds its capacity.
+  void refill(const TensorView& query_starts, const TensorView& kv_lengths,
+              const TensorView& block_tables, const RefillOptions& options = {});
 
  private:
   friend struct detail::PlanImpl;
@@ -90,7 +110,8 @@ PAGEDKV_API void paged_attention(const AttentionPlan& plan, const TensorView& q,
 // The packed form is for engines that let pagedkv choose what a block holds. It has the fastest
 // layout and every format. A `pool` is [blocks, packed_bytes] of uint8, with each block dense and
 // aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another
-// instruction set or release. `layer` has no `rope`, since the caller rotates q and k.
+// kind of device, instruction set or release. `layer` has no `rope`, since the caller rotates q and
+// k.
 
 /// The size of a block of one layer. It is proportional to `block_size`.
 PAGEDKV_API int64_t packed_bytes(const Layer& layer, int64_t block_size);

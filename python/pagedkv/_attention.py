@@ -22,7 +22,8 @@ _Scale: TypeAlias = _Tensor | SupportsFloat | None
 class AttentionPlan:
     """What the queries of one batch attend to. `plan_attention` makes it.
 
-    It keeps no tensor and never changes, so layers and threads may share it.
+    It keeps no tensor, and layers and threads may share it. A CUDA graph that uses it must not
+    run at the same time as any other work that does, nor be replayed once the plan is gone.
     """
 
     def __init__(self, native: Any, /) -> None:
@@ -32,6 +33,23 @@ class AttentionPlan:
     def tokens(self) -> int:
         """The queries of all requests."""
         return int(self._native.tokens())
+
+    def refill(
+        self,
+        query_starts: _Indexes,
+        kv_lengths: _Indexes,
+        block_tables: _Indexes,
+        *,
+        visible: tuple[_Indexes, _Indexes] | None = None,
+    ) -> None:
+        """Makes this the plan of another batch. It must have been made with `max_tokens`.
+
+        The block size and the rule of visibility stay. On a GPU the change is enqueued on torch's
+        current stream, after which captured calls replay with the new batch. If that has more
+        tokens or higher blocks than their tensors, they write nothing, and `synchronize` or the
+        next operator says so.
+        """
+        self._native.refill((query_starts, kv_lengths, block_tables, visible))
 
 
 def _native(call: str, plan: AttentionPlan) -> Any:
@@ -58,11 +76,14 @@ def plan_attention(
     window: int | None = None,
     chunk: int | None = None,
     visible: tuple[_Indexes, _Indexes] | None = None,
+    max_tokens: int | None = None,
+    max_blocks: int | None = None,
 ) -> AttentionPlan:
-    """Plans one step, for every layer that has these blocks and this mask. Only on the CPU.
+    """Plans one step, for every layer that has these blocks and this mask.
 
     A request's queries stand at the positions of its last tokens. Requests whose tables begin
-    alike read those blocks once.
+    alike read those blocks once. The plan is made on the host, and serves any device. A tensor on
+    a GPU is copied first, which waits for torch's current stream.
 
     Args:
         query_starts: [requests + 1]: where each request's rows of q begin, and their total.
@@ -75,9 +96,13 @@ def plan_attention(
         chunk: It sees only its own run of this many positions.
         visible: (starts, ranges), in place of the three above. Query token t sees the keys of its
             request in ranges[starts[t] : starts[t + 1]], which are rising [start, stop) pairs.
+        max_tokens, max_blocks: With both, the plan can be refilled, and so be used in a CUDA graph.
+            They are the most queries of a batch, and the most blocks that its `kv_lengths` cover,
+            over all requests.
     """
-    tables = query_starts, kv_lengths, block_tables, block_size
-    return AttentionPlan(_core.ops.plan_attention(*tables, causal, window, chunk, visible))
+    tables = query_starts, kv_lengths, block_tables, visible
+    options = causal, window, chunk, max_tokens, max_blocks
+    return AttentionPlan(_core.ops.plan_attention(tables, block_size, *options))
 
 
 @overload
@@ -133,7 +158,7 @@ def paged_attention(
     """Attends over the caches in place, and returns [tokens, query_heads, value_dim].
 
     A query that sees no key gets zeros, and a log-sum-exp of minus infinity. Slots that no query
-    sees may hold anything. It runs only on the CPU.
+    sees may hold anything.
 
     Args:
         q: [tokens, query_heads, head_dim]. Rows past the plan's tokens are padding: they are left
@@ -163,7 +188,8 @@ def packed_bytes(layer: Layer, block_size: int) -> int:
 
     The packed form is for engines that let pagedkv choose what a block holds. It has the fastest
     layout and every format. Whole blocks may be copied, but their bytes mean nothing to another
-    instruction set or release. The layer has no `rope`, since the caller rotates q and k.
+    kind of device, instruction set or release. The layer has no `rope`, since the caller rotates q
+    and k.
     """
     return int(_core.ops.packed_bytes(_checked("packed_bytes", layer), block_size))
 
@@ -171,7 +197,7 @@ def packed_bytes(layer: Layer, block_size: int) -> int:
 def write_packed(
     layer: Layer, k: _Tensor, v: _Tensor | None, pool: _Tensor, slot_mapping: _Indexes
 ) -> None:
-    """Stores tokens in packed blocks. It runs only on the CPU.
+    """Stores tokens in packed blocks.
 
     Args:
         k, v: [tokens, kv_heads, dim]. Rows past the last slot are ignored. A latent layer has no v.

@@ -1,7 +1,8 @@
 """`plan_attention` and `paged_attention` as torch operators, which pass only tensors and numbers.
 
-So a plan is a tensor that holds the arguments that it was made from. Unlike a handle, it stays
-right however a compiler copies or reuses it. The plans themselves are remembered by those bytes.
+So a plan is a tensor on the host that holds the arguments that it was made from. Unlike a handle,
+it stays right however a compiler copies or reuses it. The plans themselves are remembered by those
+bytes.
 """
 
 import functools
@@ -62,6 +63,14 @@ def plan_attention(
     visible_starts: Tensor | None = None,
     visible_ranges: Tensor | None = None,
 ) -> Tensor:
+    query_starts, kv_lengths, block_tables = (
+        query_starts.cpu(),
+        kv_lengths.cpu(),
+        block_tables.cpu(),
+    )
+    visible_starts, visible_ranges = (
+        each if each is None else each.cpu() for each in (visible_starts, visible_ranges)
+    )
     arrays = query_starts, kv_lengths, block_tables, visible_starts, visible_ranges
     visible: Any = None if visible_starts is None and visible_ranges is None else arrays[3:]
     # This checks the arguments as they were given, which the encoding could hide a fault of.
@@ -87,7 +96,7 @@ def plan_attention(
 
 def _empty_plan(*args: Any) -> Tensor:
     size = _HEADER + sum(each.numel() for each in args if isinstance(each, Tensor))
-    result: Tensor = args[0].new_empty(size, dtype=torch.int64)
+    result: Tensor = args[0].new_empty(size, dtype=torch.int64, device="cpu")
     return result
 
 

@@ -133,6 +133,9 @@ class Call {
     return new_result({tensors_.front().place().kind, device}, dtype, shape, stream_);
   }
 
+  /// Has the call run on `gpu`, whatever tensors follow.
+  void use(Device gpu) { stream_.on(gpu); }
+
   template <class Operator, class... Arguments>
   void run(Operator function, const Arguments&... arguments) {
     stream_.run([&](Stream on) { function(arguments..., ops::Options{executor_, on}); });

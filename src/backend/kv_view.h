@@ -27,14 +27,14 @@ struct PlaneView : Plane {
   // and only as backend/cpu/page_layout.h arranges it.
   int64_t panel = 1;
   int64_t unit_bytes = 0;
-  // If it is not 0, a row is cut into equal parts, which lie this far apart. Only the CPU kernels
-  // take that. With a `panel` of 1, a part is one unit: whole elements of a float format. Otherwise
-  // it is `slot_stride` bytes, whose units interleave as above.
+  // If it is not 0, a row is cut into equal parts, which lie this far apart. With a `panel` of 1,
+  // a part is one unit: whole elements of a float format. Otherwise it is `slot_stride` bytes,
+  // whose units interleave as above.
   int64_t unit_stride = 0;
   // [kv_head]: further factors of `scale`, or null. Only the CPU kernels take them.
   const float* head_scales = nullptr;
-  // Rows are `Q8Group`s, and `format` is the float32 that they are read as. Only the CPU kernels
-  // take that, and only with each row in one piece.
+  // Rows are `Q8Group`s, and `format` is the float32 that they are read as. Each row is then in
+  // one piece.
   bool q8_0 = false;
 
   [[nodiscard]] constexpr float head_scale(int64_t kv_head) const {

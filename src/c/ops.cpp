@@ -1,5 +1,6 @@
 #include "pagedkv/ops.h"
 
+#include <optional>
 #include <string_view>
 
 #include "c/arguments.h"
@@ -31,16 +32,20 @@ ops::Scale to_scale(const DLTensor* scale, const char* name) {
   return TensorView(to_view(scale, name));
 }
 
+std::optional<ops::VisibleRanges> to_visible(const DLTensor* starts, const DLTensor* ranges) {
+  if (starts == nullptr && ranges == nullptr) return std::nullopt;
+  return ops::VisibleRanges{to_view(starts, "visible_starts"), to_view(ranges, "visible_ranges")};
+}
+
 ops::PlanOptions to_plan_options(const pagedkv_ops_plan_options* options) {
   const pagedkv_ops_plan_options given = read(options, "options");
-  ops::PlanOptions known{.causal = given.non_causal == 0,
-                         .window = unless_zero(given.window),
-                         .chunk = unless_zero(given.chunk)};
-  if (given.visible_starts != nullptr || given.visible_ranges != nullptr) {
-    known.visible = {to_view(given.visible_starts, "visible_starts"),
-                     to_view(given.visible_ranges, "visible_ranges")};
-  }
-  return known;
+  return {.causal = given.non_causal == 0,
+          .window = unless_zero(given.window),
+          .chunk = unless_zero(given.chunk),
+          .visible = to_visible(given.visible_starts, given.visible_ranges),
+          .max_tokens = unless_zero(given.max_tokens),
+          .max_blocks = unless_zero(given.max_blocks),
+          .stream = static_cast<Stream>(given.stream)};
 }
 
 ops::AttentionOptions to_attention_options(const pagedkv_ops_attention_options* attention) {
@@ -144,6 +149,21 @@ pagedkv_status pagedkv_ops_plan_attention(const DLTensor* query_starts, const DL
 }
 
 void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan) { delete plan; }
+
+pagedkv_status pagedkv_ops_attention_plan_refill(pagedkv_ops_attention_plan* plan,
+                                                 const DLTensor* query_starts,
+                                                 const DLTensor* kv_lengths,
+                                                 const DLTensor* block_tables,
+                                                 const pagedkv_ops_refill_options* options) {
+  return guard(__func__, [&] {
+    const pagedkv_ops_refill_options given = read(options, "options");
+    required(plan, "plan")
+        .plan.refill(to_view(query_starts, "query_starts"), to_view(kv_lengths, "kv_lengths"),
+                     to_view(block_tables, "block_tables"),
+                     {.visible = to_visible(given.visible_starts, given.visible_ranges),
+                      .stream = static_cast<Stream>(given.stream)});
+  });
+}
 
 pagedkv_status pagedkv_ops_paged_attention(const pagedkv_ops_attention_plan* plan,
                                            const DLTensor* q, const DLTensor* key_cache,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/check.h"
 #include "plan/bidirectional.h"
 
 namespace pagedkv {
@@ -10,6 +11,8 @@ namespace {
 
 // Back ends split work between spans, so a large page yields several.
 constexpr int64_t kMaxSpan = 256;
+// A plan of fixed capacity reserves a partial result for each, so a very large batch shares less.
+constexpr int64_t kMaxSharedTokens = 2048;
 
 // In a larger tree, multiplying every node with every earlier one would be mostly waste. Its nodes
 // go in groups, each of which meets only its own ancestors.
@@ -172,6 +175,12 @@ void PlanBuilder::reserve(size_t requests, size_t tokens) {
   plan_.queries.reserve(tokens);
 }
 
+PlanCapacity PlanBuilder::capacity(int64_t queries, int64_t pages) const {
+  return {.queries = queries,
+          .spans = pages * ceil_div(page_size_, kMaxSpan) + queries,
+          .shared_tokens = std::min(queries * (kMaxSharedLevels + 1), kMaxSharedTokens)};
+}
+
 void PlanBuilder::add(const PlanRequest& request) {
   if (request.positions.empty()) return;
   const int64_t first_token = std::ssize(plan_.queries);
@@ -214,8 +223,8 @@ void PlanBuilder::add(const QueryGroup& group, const PageFinder& page_at) {
   if (reader.span_count > 0) readers_.push_back(reader);
 }
 
-AttentionPlan PlanBuilder::finish() && {
-  add_passes(readers_, plan_);
+AttentionPlan PlanBuilder::finish(int64_t shared_tokens) && {
+  add_passes(readers_, plan_, shared_tokens);
   return std::move(plan_);
 }
 

@@ -36,13 +36,18 @@ class PlanBuilder {
 
   void reserve(size_t requests, size_t tokens);
 
+  /// The capacity for that many queries, and for groups that read that many `pages` in all. Only
+  /// consecutive groups may read the same page, each in slots of its own.
+  [[nodiscard]] PlanCapacity capacity(int64_t queries, int64_t pages) const;
+
   /// Its queries become the plan's next tokens.
   void add(const PlanRequest& request);
   /// The same for queries whose keys are given, so that the window does not count.
   void add(const QueryGroup& group, const PageFinder& page_at);
 
   /// Finds the requests that begin with the same pages, and lets them read those once.
-  [[nodiscard]] AttentionPlan finish() &&;
+  /// `shared_tokens` is that of a `PlanCapacity`.
+  [[nodiscard]] AttentionPlan finish(int64_t shared_tokens = INT64_MAX) &&;
 
  private:
   int64_t page_size_;

@@ -102,8 +102,15 @@ struct Pass {
 struct AttentionPlan {
   std::vector<Query> queries;  // [token]
   std::vector<Span> spans;
-  std::vector<int32_t> tokens;
+  std::vector<int32_t> tokens;  // Those of a pass rise.
   std::vector<Pass> passes;
+};
+
+/// The most that the arrays of an `AttentionPlan` hold, however often it is made again.
+struct PlanCapacity {
+  int64_t queries = 0;
+  int64_t spans = 0;
+  int64_t shared_tokens = 0;  // The entries of `tokens` that name a token with several passes.
 };
 
 }  // namespace pagedkv

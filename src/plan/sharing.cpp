@@ -10,8 +10,6 @@
 namespace pagedkv {
 namespace {
 
-// Each level costs every token one more partial result to merge.
-constexpr int kMaxLevels = 4;
 // Fewer shared keys than this save less than that merge costs.
 constexpr int64_t kMinSharedKeys = 64;
 // A sequence with more new tokens already uses each key often enough to hide reading it.
@@ -78,18 +76,22 @@ void split_by_next_span(const CommonPrefix& prefix, AttentionPlan& plan,
 
 }  // namespace
 
-void add_passes(std::span<const Reader> readers, AttentionPlan& plan) {
+void add_passes(std::span<const Reader> readers, AttentionPlan& plan, int64_t shared_tokens) {
   std::vector<CommonPrefix> prefixes(1);
+  int64_t tokens = 0;
   for (const Reader& reader : readers) {
     if (reader.token_count <= kMaxSharingTokens) {
       prefixes[0].readers.push_back(reader);
+      tokens += static_cast<int64_t>(reader.token_count);
     } else {
       add_pass({&reader, 1}, reader.span_count, plan);
     }
   }
+  const int64_t levels =
+      std::min(kMaxSharedLevels, shared_tokens / std::max<int64_t>(tokens, 1) - 1);
   for (size_t next = 0; next < prefixes.size(); ++next) {
     CommonPrefix prefix = std::move(prefixes[next]);
-    if (prefix.readers.size() > 1 && prefix.level < kMaxLevels) {
+    if (prefix.readers.size() > 1 && prefix.level < levels) {
       share_common_spans(prefix, plan);
       split_by_next_span(prefix, plan, prefixes);
     } else {

@@ -331,13 +331,22 @@ FUNCTION(pagedkv_status, pagedkv_ops_copy_blocks,
 FUNCTION(pagedkv_status, pagedkv_ops_swap_blocks,
          (const DLTensor*, const DLTensor*, int64_t, const DLTensor*, const pagedkv_ops_options*));
 
-STRUCT(ops_plan_options, 48);
+STRUCT(ops_plan_options, 72);
 FIELD(ops_plan_options, 0, int64_t, struct_size);
 FIELD(ops_plan_options, 8, int64_t, non_causal);
 FIELD(ops_plan_options, 16, int64_t, window);
 FIELD(ops_plan_options, 24, int64_t, chunk);
 FIELD(ops_plan_options, 32, const DLTensor*, visible_starts);
 FIELD(ops_plan_options, 40, const DLTensor*, visible_ranges);
+FIELD(ops_plan_options, 48, int64_t, max_tokens);
+FIELD(ops_plan_options, 56, int64_t, max_blocks);
+FIELD(ops_plan_options, 64, void*, stream);
+
+STRUCT(ops_refill_options, 32);
+FIELD(ops_refill_options, 0, int64_t, struct_size);
+FIELD(ops_refill_options, 8, const DLTensor*, visible_starts);
+FIELD(ops_refill_options, 16, const DLTensor*, visible_ranges);
+FIELD(ops_refill_options, 24, void*, stream);
 
 STRUCT(ops_attention_options, 40);
 FIELD(ops_attention_options, 0, int64_t, struct_size);
@@ -351,6 +360,9 @@ FUNCTION(pagedkv_status, pagedkv_ops_plan_attention,
          (const DLTensor*, const DLTensor*, const DLTensor*, int64_t,
           const pagedkv_ops_plan_options*, pagedkv_ops_attention_plan**));
 FUNCTION(void, pagedkv_ops_attention_plan_destroy, (pagedkv_ops_attention_plan*));
+FUNCTION(pagedkv_status, pagedkv_ops_attention_plan_refill,
+         (pagedkv_ops_attention_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
+          const pagedkv_ops_refill_options*));
 FUNCTION(pagedkv_status, pagedkv_ops_paged_attention,
          (const pagedkv_ops_attention_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
           const DLTensor*, const pagedkv_ops_attention_options*, const char*, const DLTensor*,

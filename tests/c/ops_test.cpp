@@ -281,6 +281,24 @@ TEST(COperators, AlibiWeighsKeysOnBothSidesOfAQuery) {
   EXPECT_TRUE(agree(out.values(), Values{4, 5}, kFloat32Sums));
 }
 
+TEST(COperators, ARefillMovesAPlanToAnotherBatch) {
+  auto options = sized<pagedkv_ops_plan_options>();
+  options.max_tokens = 1;
+  options.max_blocks = 2;
+  const Plan plan = plan_five_keys(&options);
+  const auto refill = [&](int64_t length) {
+    return pagedkv_ops_attention_plan_refill(plan, Indexes({2}, {0, 1}), Indexes({1}, {length}),
+                                             Indexes({1, 3}), nullptr);
+  };
+  ASSERT_OK(refill(2));
+  EXPECT_TRUE(fails(refill(9), "cover 3 blocks in all, but max_blocks is 2"));
+  const Floats cache({1, 4, 1, 1}, {3, 5, 9, 9});
+  const Floats out({1, 1, 1});
+  ASSERT_OK(pagedkv_ops_paged_attention(plan, Floats({1, 1, 1}, {0}), cache, cache, out, nullptr,
+                                        nullptr, nullptr, nullptr, nullptr));
+  EXPECT_TRUE(agree(out.values(), Values{4}, kFloat32Sums));
+}
+
 TEST(COperators, AttentionNamesWhatIsMissing) {
   const Floats q({1, 1, kDim});
   const Floats cache({2, 4, 1, kDim});

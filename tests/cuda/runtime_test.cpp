@@ -19,6 +19,13 @@ class Runtime : public testing::Test {
   }
 };
 
+size_t free_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  must(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
 std::string refusal(const CacheOptions& options) {
   try {
     const Cache cache(options);
@@ -53,14 +60,77 @@ TEST_F(Runtime, AStepUploadsOnceAndAttendOnlyLaunches) {
   EXPECT_TRUE(agree(q.values(), Values(kTokens * 4 * 32, 1), {1e-3}));
 }
 
+TEST_F(Runtime, ACacheWorksOnOnceTheRestOfTheGpuIsTaken) {
+  emulator::configure({.processors = 2});
+  const Scratch scratch;
+  Cache cache({.layers = {{4, 1, 32, Format::kFloat16}}, .memory = 8 * kMiB, .device = "cuda:0"});
+  constexpr int64_t kLength = 6000;  // Its record is several times as large as one upload.
+  constexpr int64_t kForks = 300;    // Their partial results need several rounds.
+  Values ramp;
+  for (int64_t i = 0; i < kLength; ++i) ramp.insert(ramp.end(), 32, static_cast<double>(i % 2000));
+  Tensor kv({kLength, 1, 32}, ramp, DType::kFloat16);
+  Tensor q({kForks, 4, 32}, Values(kForks * 4 * 32), DType::kFloat16);
+  Tensor out({kForks, 4, 32}, {}, DType::kFloat32);
+  const TensorView context = kv.view();
+  const TensorView queries = q.view();
+  const MutableTensorView results = out.view();
+  const auto rows = [&](int64_t start, int64_t count) {
+    TensorView view = context;
+    view.data = static_cast<const uint16_t*>(view.data) + start * view.strides[0];
+    view.shape[0] = count;
+    return view;
+  };
+  const DeviceArray<std::byte> rest(free_bytes());
+
+  Sequence written = cache.sequence();
+  for (int64_t start = 0; start < kLength; start += 1000) {
+    Step step = cache.step(std::array{Append{&written, 1000}});
+    step.write(0, rows(start, 1000), rows(start, 1000));
+    step.commit();
+  }
+  written.save(scratch / "record");
+  const Sequence loaded = cache.load(scratch / "record");
+  std::vector<float> keys(ramp.size());
+  std::vector<float> values(ramp.size());
+  loaded.read(0, {0, kLength}, {keys.data(), DType::kFloat32, {kLength, 1, 32}},
+              {values.data(), DType::kFloat32, {kLength, 1, 32}});
+  EXPECT_TRUE(agree(Values(values.begin(), values.end()), ramp));
+
+  std::vector<Sequence> forks;
+  std::vector<Append> batch;
+  forks.reserve(kForks);
+  Values means;
+  for (int64_t i = 0; i < kForks; ++i) {
+    batch.push_back({&forks.emplace_back(loaded.fork(64)), 1});
+    means.insert(means.end(), size_t{4} * 32, (63.0 * 64 / 2 + static_cast<double>(i)) / 65);
+  }
+  Step step = cache.step(batch);
+  const int64_t launches = counters().launches;
+  step.attend(0, queries, rows(0, kForks), rows(0, kForks), results);
+  EXPECT_GT(counters().launches, launches + 4);
+  step.commit();
+  EXPECT_TRUE(agree(out.values(), means, {1e-4}));
+}
+
+TEST_F(Runtime, AnUploadWaitsForRoomRatherThanAllocate) {
+  Cache cache({.layers = {{1, 1, 8, Format::kFloat16}}, .memory = kMiB, .device = "cuda:0"});
+  Sequence sequence = cache.sequence();
+  const size_t before = free_bytes();
+  const int64_t waits = counters().synchronisations;
+  for (int i = 0; i < 40; ++i) cache.step(std::array{Append{&sequence, 1500}}).abort();
+  EXPECT_EQ(free_bytes(), before);
+  EXPECT_GT(counters().synchronisations, waits);
+}
+
 TEST_F(Runtime, ALargerPlanDoesNotWaitForTheGpu) {
-  Cache cache(one_layer({1, 1, 8, Format::kFloat16}));
+  Cache cache({.layers = {{1, 1, 8, Format::kFloat16}}, .memory = kMiB, .device = "cuda:0"});
   Sequence sequence = cache.sequence();
   cache.step(std::array{Append{&sequence, 1}}).abort();
   must(cudaDeviceSynchronize());
   const emulator::Counters before = counters();
-  const Step step = cache.step(std::array{Append{&sequence, 5000}});
-  EXPECT_GT(counters().allocations, before.allocations + 1);
+  const size_t free = free_bytes();
+  const Step step = cache.step(std::array{Append{&sequence, 15000}});
+  EXPECT_LT(free_bytes(), free);
   EXPECT_EQ(counters().synchronisations, before.synchronisations);
 }
 
@@ -234,6 +304,8 @@ TEST_F(Runtime, WhatAGpuCannotDoIsRefusedByName) {
   options = good;
   options.memory = kMiB * kMiB;
   says(options, "give less");
+  options.memory = static_cast<int64_t>(free_bytes()) - kMiB;
+  says(options, "for plans and partial results; give less");
   options = good;
   options.spill = {testing::TempDir(), kMiB};
   says(options, "spill");

@@ -101,6 +101,27 @@ TEST_F(Streams, ReadsAndSavesWaitForEarlierSteps) {
   EXPECT_EQ(two_.out.read(second_.get())[0], 5);
 }
 
+TEST_F(Streams, OpenStepsTakeTurnsWithTheMemoryForPartialResults) {
+  constexpr int64_t kLength = 1023;  // Long enough to be split.
+  Cache cache = cache_of(kLength);
+  const DeviceArray<float> zeros{std::vector<float>(kLength * kDim)};
+  const auto context =
+      TensorView(zeros.data(), DType::kFloat32, {kLength, 1, kDim}).on(Device::cuda(0));
+  Sequence parent = cache.sequence();
+  Step filling = cache.step(std::array{Append{&parent, kLength}});
+  filling.write(0, context, context);
+  filling.commit();
+  Sequence child = parent.fork();
+  Step one = cache.step(std::array{Append{&parent, 1}}, {.stream = first_.get()});
+  Step other = cache.step(std::array{Append{&child, 1}}, {.stream = second_.get()});
+  const TensorView zero = Entry::view(two_.zeros);
+  one.attend(0, zero, zero, Entry::view(two_.v), Entry::view(two_.out));
+  other.attend(0, zero, zero, Entry::view(six_.v), Entry::view(six_.out));
+  EXPECT_FLOAT_EQ(six_.out.read(second_.get())[0], 6.0F / 1024);
+  // The host waits only for the second stream.
+  EXPECT_FLOAT_EQ(two_.out.read(second_.get())[0], 2.0F / 1024);
+}
+
 TEST_F(Streams, TheHostMayRunFarAhead) {
   Cache cache = cache_of(40);
   Sequence sequence = cache.sequence();

@@ -1,8 +1,8 @@
-// `cuda::attend` over memory that the test owns, with no model, pool or cache.
+// A `cuda::Workspace` over memory that the test owns, with no model, pool or cache.
 #include <numeric>
 #include <vector>
 
-#include "backend/cuda/attention/attend.h"
+#include "backend/cuda/attention/workspace.h"
 #include "cuda/gpu_case.h"
 #include "kernels/own_memory.h"
 
@@ -16,11 +16,12 @@ class GpuBatch : public OwnBatch {
 
  private:
   void attend(const KvView& kv, const AttentionPlan& plan, const AttendArguments& with) override {
-    cuda::attend(kv, {}, plan, with, workspace_);
+    workspace_.attend({{kv, {}}, with.q.shape[1], 1, cuda::Chip(0)}, plan, with);
   }
 
   cuda::UploadPool pool_;
-  cuda::Workspace workspace_{pool_, 0, nullptr};
+  cuda::PartMemory parts_;
+  cuda::Workspace workspace_{pool_, parts_, nullptr};
 };
 
 constexpr ScoreTransform kScaled{.scale = 0.2F};

@@ -90,7 +90,8 @@ CALLS = {
     "ops.set_paged_kv_cache_v2_for_mla": "output, cached_k, cached_v, cached_k_pe, new_k, new_v, "
     f"new_k_pe, num_requests, cu_ctx_cached_kv_lens, {_SIZES}",
     "ops.plan_attention": "query_starts, kv_lengths, block_tables, block_size, *, causal=True, "
-    "window=None, chunk=None, visible=None",
+    "window=None, chunk=None, visible=None, max_tokens=None, max_blocks=None",
+    "ops.AttentionPlan.refill": "query_starts, kv_lengths, block_tables, *, visible=None",
     "ops.paged_attention": f"plan, q, key_cache, value_cache, *, {_SCORES}, {_SCALES}, {_RESULTS}",
     "ops.packed_bytes": "layer, block_size",
     "ops.write_packed": "layer, k, v, pool, slot_mapping",

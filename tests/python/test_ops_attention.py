@@ -10,36 +10,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import pagedkv
 import reference
 from engine_batches import Batch, pick, random_scoring
+from engine_caches import laid_out, random_cache, random_q8_0
 from pagedkv import ops
 from tensors import FLOAT8, FLOATS, assert_refused, bits
 
 CLOSE = {"rtol": 0, "atol": 3e-5, "equal_nan": False}
-
-
-def laid_out(rng, layout, cache, is_key):
-    """`cache`, which is [blocks, block_size, heads, dim], as another engine would hold it."""
-    if layout == "x-split" and is_key:
-        x = pick(rng, *(n for n in (1, 4, 8, 16) if cache.shape[3] % n == 0))
-        return cache.unflatten(3, (-1, x)).permute(0, 2, 3, 1, 4).contiguous()
-    if layout == "x-split":
-        return cache.permute(0, 2, 3, 1).contiguous()
-    if layout == "padded":
-        return torch.cat([cache, cache[..., :1]], dim=3).repeat(1, 1, 2, 1)[
-            :, :, : cache.shape[2], :-1
-        ]
-    order = {"NHD": [0, 1, 2, 3], "HND": [0, 2, 1, 3], "any": rng.permutation(4).tolist()}[layout]
-    return cache.permute(order).contiguous().permute(np.argsort(order).tolist())
-
-
-def random_cache(rng, batch, heads, dim, dtype):
-    """The cache with NaN in every unseen slot, its scale, and its rows in float64."""
-    rows = torch.from_numpy(rng.normal(size=(len(batch.seen), heads, dim))).to(dtype)
-    scale, exact = None, rows.double().numpy().copy()
-    if dtype.itemsize == 1:
-        scale = pick(rng, torch.tensor(0.7), torch.from_numpy(0.5 + rng.random(heads, np.float32)))
-        exact *= scale.double().numpy().reshape(-1, 1)
-    bits(rows)[~batch.seen] = 255 if dtype.itemsize == 1 else -1
-    return rows.unflatten(0, (batch.blocks, batch.block_size)), scale, exact
 
 
 @pytest.mark.usefixtures("cpu_target")
@@ -82,17 +57,6 @@ def test_random_batches(layout):
         assert (out[tokens:] == 7).all()
         for actual, wanted in zip((out, lse), expected, strict=True):
             np.testing.assert_allclose(actual[:tokens], wanted, **CLOSE, err_msg=f"seed {seed}")
-
-
-def random_q8_0(rng, batch, heads, dim):
-    """The cache with a scale of NaN in every unseen slot, and its rows in float64."""
-    groups = np.empty((len(batch.seen), heads, dim // 32), [("scale", "f2"), ("codes", "i1", 32)])
-    groups["scale"] = rng.normal(size=groups.shape) / 100
-    groups["codes"] = rng.integers(-128, 128, size=(*groups.shape, 32))
-    exact = groups["codes"] * groups["scale"].astype(np.float64)[..., None]
-    groups["scale"][~batch.seen] = np.nan
-    rows = torch.from_numpy(groups.view(np.uint8))
-    return rows.unflatten(0, (batch.blocks, batch.block_size)), exact.reshape(-1, heads, dim)
 
 
 @pytest.mark.usefixtures("cpu_target")
@@ -193,6 +157,46 @@ def test_a_plan_keeps_nothing_of_its_arguments():
     assert ops.paged_attention(plan, cache[0], cache, cache).item() == 1
 
 
+def test_a_refill_keeps_the_rule_and_any_batch_within_the_capacity_fits():
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        batch = Batch(rng, pick(rng, 1, 7, 16, 300))
+        blocks = sum(-(-length // batch.block_size) for length in batch.lengths)
+        rule, given = batch.options, {}
+        if "visible" in rule:  # Each of its ranges may need room of its own.
+            rule, given = {"visible": ([0], [])}, rule
+            blocks += sum(mask.sum() for mask in batch.masks)
+        capacity = {"max_tokens": max(batch.starts[-1], 1), "max_blocks": max(blocks, 1)}
+        plan = ops.plan_attention([0], [], [], batch.block_size, **rule, **capacity)
+        cache, _, exact = random_cache(rng, batch, 1, 8, torch.float32)
+        q = torch.randn(batch.starts[-1], 2, 8)
+        assert not ops.paged_attention(plan, q, cache, cache).any()
+        plan.refill(*batch.arguments[:3], **given)
+        assert plan.tokens == len(q)
+        out = ops.paged_attention(plan, q, cache, cache)
+        np.testing.assert_allclose(out, batch.expected(q, exact, exact)[0], **CLOSE)
+
+
+def test_a_refused_refill_leaves_the_plan_as_it_was():
+    cache, one = np.arange(16, dtype=np.float32).reshape(2, 8, 1, 1), ([0, 1], [1], [[1]])
+    room = {"max_tokens": 1, "max_blocks": 1}
+    plain, ruled = (ops.plan_attention(*one, 8, **options) for options in ({}, room))
+    listed = ops.plan_attention(*one, 8, visible=([0, 1], [[0, 1]]), **room)
+    pieces = {"visible": ([0, 3], [[0, 1], [2, 3], [4, 5]])}
+    for plan, change, message in [
+        (plain, {}, "refill: the plan has no capacity"),
+        (ruled, pieces, "made without visible"),
+        (ruled, {"query_starts": [0, 2]}, "but max_tokens is 1"),
+        (ruled, {"block_tables": [[-1]]}, r"refill: block_tables\[0, 0\] is -1"),
+        (listed, {}, "made with visible"),
+        (listed, pieces, "more pieces than max_blocks of 1 has room for; make a plan with 2"),
+    ]:
+        batch = {"query_starts": [0, 1], "kv_lengths": [8], "block_tables": [[0]]} | change
+        with pytest.raises(pagedkv.InvalidArgument, match=message):
+            plan.refill(**batch)
+        assert ops.paged_attention(plan, cache[0, :1], cache, cache).item() == 8
+
+
 def test_empty_lists_make_an_empty_plan():
     assert ops.plan_attention([0], [], [], 16).tokens == 0
     assert ops.plan_attention([0, 1], [0], [[]], 16, visible=([0, 0], [])).tokens == 1
@@ -223,6 +227,11 @@ PLAN = {
         ({"block_size": 0}, "block_size is 0"),
         ({"window": 0}, "window is 0"),
         ({"chunk": -1}, "chunk is -1"),
+        ({"max_tokens": 3}, "only one of max_tokens and max_blocks"),
+        ({"max_tokens": 0, "max_blocks": 3}, "max_tokens is 0"),
+        ({"max_tokens": 3, "max_blocks": 2**31}, "max_blocks is 2147483648"),
+        ({"max_tokens": 2, "max_blocks": 3}, r"query_starts\[2\] is 3, but max_tokens is 2"),
+        ({"max_tokens": 3, "max_blocks": 2}, "cover 3 blocks in all, but max_blocks is 2"),
         ({"visible": [0, 1, 2]}, r"a pair \(starts, ranges\)"),
         ({"visible": ([0, 0, 0, 0], []), "window": 2}, "visible takes the place of window"),
         ({"visible": ([0, 1], [[0, 1]])}, "visible starts has 2 entries for 3 tokens"),

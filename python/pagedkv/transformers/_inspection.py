@@ -87,8 +87,6 @@ def inspected(
 def _inspect_with_encoder(model: Any, decoder: Any, window: int | None) -> Layout:
     if window is not None:
         raise InvalidArgument("`window` is for models without an encoder")
-    if decoder.device.type != "cpu":
-        raise InvalidArgument("it has cross-attention, which pagedkv computes only on the CPU")
     layout = probe_with_encoder(decoder)
     alone = WithSampleEncoder(model, decoder, layout.encoder_width)
     _self_check.self_check(alone, decoder, _absorbed(layout))

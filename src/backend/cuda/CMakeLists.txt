@@ -1,19 +1,25 @@
 set(host_sources
-  attention/attend.cpp
+  attention/fixed_plan.cpp
+  attention/launcher.cpp
   attention/schedule.cpp
   attention/tiling.cpp
+  attention/workspace.cpp
   cache/cuda_backend.cpp
   cache/gpu_cache.cpp
   cache/runner.cpp
   layout.cpp
+  ops/attention.cpp
   ops/fault.cpp
   ops/operators.cpp
+  ops/state.cpp
   ops/tiling.cpp
   runtime/api.cpp
   runtime/timeline.cpp
+  runtime/turns.cpp
   runtime/uploads.cpp
 )
 set(kernel_sources
+  attention/parts.cu
   attention/plain.cu
   attention/tensor_cores_bfloat16.cu
   attention/tensor_cores_codes.cu
@@ -21,6 +27,7 @@ set(kernel_sources
   cache/pages.cu
   ops/merge.cu
   ops/move.cu
+  ops/write.cu
 )
 set(hopper_source ${CMAKE_CURRENT_SOURCE_DIR}/attention/warpgroups.cu)
 list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

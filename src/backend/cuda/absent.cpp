@@ -25,6 +25,11 @@ void synchronize_operators(int device, Stream /*stream*/) { refuse("synchronize"
 
 void* pinned_address(const TensorView& /*view*/, int device) { refuse("an operator", device); }
 
+TensorView download(std::string_view call, const TensorView& view,
+                    std::vector<std::byte>& /*bytes*/, Stream /*stream*/) {
+  refuse(call, view.device.index);
+}
+
 void run_move(std::string_view call, std::span<MovePart> /*parts*/, const Route& /*route*/,
               int device, Stream /*stream*/) {
   refuse(call, device);
@@ -37,6 +42,17 @@ void run_transfer(std::string_view call, const Move& /*move*/, int device, Strea
 void run_merge(std::span<const TensorView> /*outs*/, std::span<const TensorView> /*lses*/,
                const MutableTensorView& out, const MutableTensorView& /*lse*/, Stream /*stream*/) {
   refuse("merge_states", out.device.index);
+}
+
+void run_write(std::string_view call, const KvView& /*kv*/, SlotRoute /*route*/,
+               const TensorView& /*k*/, const TensorView* /*v*/, int device, Stream /*stream*/) {
+  refuse(call, device);
+}
+
+std::unique_ptr<GpuPlan> make_gpu_plan(std::string_view call, const AttentionPlan& /*plan*/,
+                                       std::optional<PlanCapacity> /*capacity*/, int device,
+                                       Stream /*stream*/) {
+  refuse(call, device);
 }
 
 }  // namespace pagedkv::cuda

@@ -15,7 +15,11 @@ PlaneLayout::PlaneLayout(const PlaneView& view)
       dim(static_cast<int32_t>(view.dim)),
       mix_block(static_cast<int32_t>(view.mix_block)),
       scale(view.scale),
-      format(view.format) {}
+      format(view.format),
+      q8_0(view.q8_0),
+      unit_dim(static_cast<int32_t>(
+          view.scattered() ? view.unit_bytes / pagedkv::code_bytes(view.format, 1) : view.dim)),
+      unit_stride(view.unit_stride) {}
 
 LayerLayout::LayerLayout(const KvView& kv, const RopeLayout& rotation)
     : keys(kv.keys),

@@ -1,6 +1,7 @@
 // Keys, values and the caller's tensors in the form that kernels take as parameters.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,8 +17,8 @@ inline constexpr int64_t kMaxDim = 1024;
 /// What the tensor cores multiply. Codes of 8 or 4 bits are widened to float16, which is exact.
 enum class Operands : uint8_t { kFloat16, kBFloat16, kCodes };
 
-/// A `PlaneView` whose rows are each in one piece. Sizes are looked up on the host and have 32
-/// bits, which saves the kernels registers.
+/// A `PlaneView` with a `panel` of 1. Sizes are looked up on the host and have 32 bits, which saves
+/// the kernels registers.
 struct PlaneLayout {
   explicit PlaneLayout(const PlaneView& view);
 
@@ -42,6 +43,10 @@ struct PlaneLayout {
   int32_t mix_block;
   float scale;
   Format format;
+  // Only the plain attention kernel takes rows that these describe.
+  bool q8_0;
+  int32_t unit_dim;  // The channels that lie together.
+  int64_t unit_stride;
 };
 
 /// A `Rotation` with its frequencies on the GPU. The default rotates nothing.
@@ -57,6 +62,8 @@ struct LayerLayout {
   LayerLayout(const KvView& kv, const RopeLayout& rotation);
 
   [[nodiscard]] constexpr int32_t planes() const { return latent ? 1 : 2; }
+  /// Enough for a key or a value.
+  [[nodiscard]] constexpr int32_t row_floats() const { return std::max(keys.dim, values.dim); }
 
   PlaneLayout keys;
   PlaneLayout values;  // In a latent layer, `keys` with a smaller `dim`.

@@ -31,7 +31,6 @@ int64_t token_bytes(std::string_view call, const Layer& layer) {
 struct PackedPool {
   PackedPool(std::string_view call, const Layer& layer, const TensorView& pool) {
     const Argument argument{call, "pool"};
-    check_on_host(call, {{"pool", pool}});
     check_rank(argument, pool, 2, "[blocks, packed_bytes]");
     check_dtype(argument, pool, DType::kUInt8);
     check_dense_from(argument, pool, 1, "each block");
@@ -46,8 +45,9 @@ struct PackedPool {
             " has blocks that are not aligned to ", kPackedAlignment, " bytes; align them");
     spec = packed_layer(call, layer, block_size);
     kernels = &cpu::kernels_for_pages(block_size);
-    kv = cpu::arrange_in_pages(spec, block_size, *kernels,
-                               static_cast<std::byte*>(const_cast<void*>(pool.data)));
+    auto* memory = static_cast<std::byte*>(const_cast<void*>(pool.data));
+    kv = pool.device == Device() ? cpu::arrange_in_pages(spec, block_size, *kernels, memory)
+                                 : view_in_pages(spec, block_size, memory);
     kv.keys.page_stride = kv.values.page_stride = stride;
   }
 
@@ -71,8 +71,8 @@ void write_packed(const Layer& layer, const TensorView& k, const std::optional<T
                   const MutableTensorView& pool, const TensorView& slot_mapping,
                   const Options& options) {
   constexpr std::string_view kCall = "write_packed";
-  const PackedPool packed(kCall, layer, pool);
   CallContext context(kCall, {"pool", pool}, options);
+  const PackedPool packed(kCall, layer, pool);
   const Indexes mapping = context.indexes("slot_mapping", slot_mapping, 1, "[tokens]");
   require(v || layer.latent, kCall, ": k is given without v; give both");
   require(!v || !layer.latent, kCall, ": the layer is latent, so its value is the front of k; ",
@@ -87,9 +87,15 @@ void write_packed(const Layer& layer, const TensorView& k, const std::optional<T
   check_tokens({kCall, "k"}, k, packed.spec.keys);
   if (v) check_tokens({kCall, "v"}, *v, packed.spec.values);
 
+  const SlotRoute route{mapping.list(), packed.blocks, packed.block_size, true};
+  const std::vector<int64_t> checked = read_slots(kCall, route);
+  if (!context.is_cpu()) {
+    return cuda::run_write(kCall, packed.kv, route, k, v ? &*v : nullptr, pool.device.index,
+                           options.stream);
+  }
   std::vector<Slot> slots;
-  for (const int64_t slot :
-       read_slots(kCall, {mapping.list(), packed.blocks, packed.block_size, true})) {
+  slots.reserve(checked.size());
+  for (const int64_t slot : checked) {
     slots.push_back(slot < 0 ? cpu::kSkipped
                              : Slot{slot / packed.block_size, slot % packed.block_size});
   }
@@ -102,17 +108,17 @@ void packed_attention(const AttentionPlan& plan, const Layer& layer, const Tenso
                       const AttentionOptions& attention, const Options& options) {
   constexpr std::string_view kCall = "packed_attention";
   detail::PlanImpl& impl = detail::PlanImpl::of(kCall, plan);
-  check_on_host(kCall, {{"q", q}});
+  CallContext(kCall, {"pool", pool}, options).check_data({}, {{"q", q}});
   const PackedPool packed(kCall, layer, pool);
-  impl.check_blocks({kCall, "pool"}, packed.blocks, packed.block_size);
+  impl.check_block_size({kCall, "pool"}, packed.block_size);
   const auto check_planned = [&](const char* name, std::optional<int64_t> wanted,
                                  std::optional<int64_t> planned) {
     if (!wanted || wanted == planned) return;
     fail(kCall, ": layer.", name, " is ", *wanted, ", but the plan has ",
          planned ? concat(*planned) : "none", "; give plan_attention the same");
   };
-  check_planned("window", layer.window, impl.window);
-  check_planned("chunk", layer.chunk, impl.chunk);
+  check_planned("window", layer.window, impl.rule.window);
+  check_planned("chunk", layer.chunk, impl.rule.chunk);
   check_shape({kCall, "q"}, q, {q.shape[0], layer.query_heads, layer.head_dim},
               "[tokens, query_heads, head_dim]");
   impl.attend({kCall, q, out, attention, {{"pool", pool}}}, packed.kv, *packed.kernels, options);

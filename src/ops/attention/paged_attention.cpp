@@ -1,9 +1,7 @@
 // Describes an engine's caches to the kernels.
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "base/check.h"
 #include "ops/attention/plan_impl.h"
@@ -112,10 +110,10 @@ PlaneView plane_of(Argument argument, const TensorView& cache, CacheAxes axes, S
   return plane;
 }
 
-/// Gives `plane` one scale, or one for each head, which then lie in the result. Without FP8 the
-/// scale is ignored, as the scatters ignore it, so an engine may always pass its layer's.
-std::vector<float> apply_scales(CallContext& context, const char* name, const Scale& scale,
-                                int64_t heads, PlaneView& plane) {
+/// Gives `plane` its scale, or returns those that a kernel must look up. Without FP8 the scale is
+/// ignored, as the scatters ignore it, so an engine may always pass its layer's.
+cuda::HeadScales apply_scales(CallContext& context, const char* name, const Scale& scale,
+                              int64_t heads, PlaneView& plane) {
   if (!is_float8(plane.format)) return {};
   MovePart part{};
   part.shape = {heads, 1, plane.dim};
@@ -123,10 +121,15 @@ std::vector<float> apply_scales(CallContext& context, const char* name, const Sc
   for (const float each : part.scales) check_float8_scale("paged_attention: ", name, each);
   if (part.scales.size() == 1) {
     plane.scale = part.scales[0];
-  } else {
-    plane.head_scales = part.scales.data();
+    return {};
   }
-  return std::move(part.scales);
+  if (context.is_cpu()) plane.head_scales = part.scales.data();
+  return {std::move(part.scales), part.gpu_scales};
+}
+
+bool same_scales(const cuda::HeadScales& a, const cuda::HeadScales& b) {
+  return a.on_host == b.on_host && a.on_gpu.data == b.on_gpu.data &&
+         a.on_gpu.stride == b.on_gpu.stride;
 }
 
 /// Whether each value is the front of its key, as in MLA.
@@ -146,8 +149,8 @@ void paged_attention(const AttentionPlan& plan, const TensorView& q, const Tenso
   constexpr Argument kKeys{kPagedCall, "key_cache"};
   constexpr Argument kValues{kPagedCall, "value_cache"};
   detail::PlanImpl& impl = detail::PlanImpl::of(kPagedCall, plan);
-  check_on_host(kPagedCall, {{"q", q}, {kKeys.name, key_cache}, {kValues.name, value_cache}});
   CallContext context(kPagedCall, {kKeys.name, key_cache}, options);
+  context.check_data({}, {{"q", q}, {kValues.name, value_cache}});
   const Storage storage(kv_cache_dtype);
   const bool split = key_cache.rank == kSplitKeyRank;
   const CacheAxes keys = axes_of(kKeys, key_cache, split, true);
@@ -157,24 +160,28 @@ void paged_attention(const AttentionPlan& plan, const TensorView& q, const Tenso
   require(split || keys.slots.size == impl.block_size || keys.heads.size != impl.block_size, kKeys,
           " has shape ", shape_of(key_cache),
           ", which looks like HND; pass a view with dimensions 1 and 2 swapped");
-  impl.check_blocks(kKeys, keys.blocks.size, keys.slots.size);
-  impl.check_blocks(kValues, values.blocks.size, values.slots.size);
+  impl.check_block_size(kKeys, keys.slots.size);
+  impl.check_block_size(kValues, values.slots.size);
 
   KvView kv{.kv_heads = keys.heads.size,
             .keys = plane_of(kKeys, key_cache, keys, storage),
             .values = plane_of(kValues, value_cache, values, storage)};
   require(!storage.q8_0 || (!split && (kv.keys.q8_0 || kv.values.q8_0)), kPagedCall,
           ": kv_cache_dtype is 'q8_0', so at least one cache must be uint8, and neither x-split");
-  const auto key_scales = apply_scales(context, "k_scale", k_scale, kv.kv_heads, kv.keys);
-  const auto value_scales = apply_scales(context, "v_scale", v_scale, kv.kv_heads, kv.values);
+  auto key_scales = apply_scales(context, "k_scale", k_scale, kv.kv_heads, kv.keys);
+  auto value_scales = apply_scales(context, "v_scale", v_scale, kv.kv_heads, kv.values);
   kv.latent = is_latent(kv.keys, kv.values);
-  require(!kv.latent ||
-              (kv.keys.scale == kv.values.scale && std::ranges::equal(key_scales, value_scales)),
+  require(!kv.latent || (kv.keys.scale == kv.values.scale && same_scales(key_scales, value_scales)),
           kValues,
           " is a slice of key_cache, so one scale wrote both; pass it as k_scale and as v_scale");
-  impl.attend(
-      {kPagedCall, q, out, attention, {{kKeys.name, key_cache}, {kValues.name, value_cache}}}, kv,
-      cpu::choose_kernel_set(), options);
+  impl.attend({kPagedCall,
+               q,
+               out,
+               attention,
+               {{kKeys.name, key_cache}, {kValues.name, value_cache}},
+               std::move(key_scales),
+               std::move(value_scales)},
+              kv, cpu::choose_kernel_set(), options);
 }
 
 }  // namespace pagedkv::ops

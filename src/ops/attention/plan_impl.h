@@ -1,24 +1,22 @@
 // What an `ops::AttentionPlan` holds, and the attention that both forms of cache run with it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <shared_mutex>
 #include <string_view>
 #include <utility>
 
 #include "backend/cpu/attention/attend.h"
+#include "backend/cuda/operators.h"
 #include "ops/arguments.h"
 #include "pagedkv/paged_attention.h"
 #include "plan/plan.h"
-
-namespace pagedkv::ops {
-
-/// Refuses tensors that are not on the host.
-void check_on_host(std::string_view call, std::initializer_list<Named> tensors);
-
-}  // namespace pagedkv::ops
 
 namespace pagedkv::detail {
 
@@ -30,13 +28,22 @@ struct PlanImpl {
     int64_t index = 0;
   };
 
-  /// The tensors of one call. `caches` are only checked against the outputs.
+  /// All that a refill replaces.
+  struct Batch {
+    AttentionPlan plan;
+    Entry highest;  // Of those that the plan reads.
+    cpu::Schedules schedules;
+  };
+
+  /// The tensors of one call. It runs where its `caches` lie.
   struct Call {
     std::string_view name;
     const TensorView& q;
     const MutableTensorView& out;
     const ops::AttentionOptions& attention;
     std::initializer_list<ops::Named> caches;
+    cuda::HeadScales key_scales{};
+    cuda::HeadScales value_scales{};
   };
 
   static ops::AttentionPlan wrap(std::shared_ptr<PlanImpl> impl) {
@@ -45,19 +52,32 @@ struct PlanImpl {
   /// Errors: InvalidArgument for a plan that was moved from.
   static PlanImpl& of(std::string_view call, const ops::AttentionPlan& plan);
 
-  /// Refuses a cache whose blocks have another size, or that lacks a block of the plan's.
-  void check_blocks(Argument cache, int64_t blocks, int64_t tokens_per_block) const;
+  /// Refuses a cache whose blocks have another size.
+  void check_block_size(Argument cache, int64_t tokens_per_block) const;
 
-  /// Checks the rest of the call, and runs it.
+  /// Checks the rest of the call, and runs it. `kernels` are for the CPU.
   void attend(const Call& call, const KvView& kv, const cpu::KernelSet& kernels,
               const ops::Options& options);
 
-  AttentionPlan plan;
+  /// Puts `next` in the place of the batch, on the GPU too.
+  void replace(std::unique_ptr<Batch> next, Stream stream);
+
+  /// The first GPU that has used the plan, if any.
+  std::optional<Device> gpu();
+
   int64_t block_size = 0;
-  std::optional<int64_t> window;
-  std::optional<int64_t> chunk;
-  Entry highest;  // Of those that the plan reads.
-  cpu::Schedules schedules;
+  ops::PlanOptions rule;  // Without its `visible`.
+  bool has_visible = false;
+  std::optional<PlanCapacity> capacity;
+  std::atomic<int64_t> tokens = 0;  // Those of the batch.
+
+ private:
+  cuda::GpuPlan& on_gpu(std::string_view call, int device, Stream stream);
+
+  std::shared_mutex batch_mutex_;
+  std::unique_ptr<Batch> batch_;
+  std::mutex gpus_mutex_;
+  std::map<int, std::unique_ptr<cuda::GpuPlan>> gpus_;  // They refer to `batch_`.
 };
 
 }  // namespace pagedkv::detail

@@ -3,6 +3,7 @@ set(on_fibers fiber.cpp grid.cpp instructions.cpp products.cpp)
 add_library(pagedkv_cuda_shim STATIC
   ${on_fibers}
   api_devices.cpp
+  api_graphs.cpp
   api_memory.cpp
   api_streams.cpp
   runtime_state.cpp

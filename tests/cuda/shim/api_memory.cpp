@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "allocations.h"
+#include "fault.h"
 #include "runtime_state.h"
 
 using namespace pagedkv::emulator;
@@ -65,6 +66,10 @@ cudaError_t copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, 
     if (!agrees(kind, target, source)) return cudaErrorInvalidValue;
     if (target == Space::kDevice && source != Space::kDevice) ++state.counters.uploads;
 
+    if (state.queue(stream)->capturing &&
+        (source == Space::kPageable || target == Space::kPageable)) {
+      fault("a graph would copy to or from memory that is not pinned");
+    }
     if (source == Space::kPageable && target == Space::kDevice) {
       // The call returns once the bytes are staged, which may be before they arrive.
       state.wait_for(synchronous ? state.enqueue(stream) : StreamPosition{});

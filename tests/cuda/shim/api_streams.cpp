@@ -81,26 +81,6 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-  return call([&](RuntimeState& state) {
-    state.queue(stream)->capturing = true;
-    state.captures[stream] = {.mode = mode};
-    return cudaSuccess;
-  });
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
-  return call([&](RuntimeState& state) {
-    state.queue(stream)->capturing = false;
-    *pGraph = nullptr;
-    const auto ended = state.captures.extract(stream);
-    if (ended.empty()) return cudaErrorIllegalState;
-    return ended.mapped().invalidated ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
-  });
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t /*graph*/) { return cudaSuccess; }
-
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
   return call([&](RuntimeState& state) {
     *event = new_handle<cudaEvent_t>(state);

@@ -32,6 +32,11 @@ Event& RuntimeState::event(cudaEvent_t handle) {
 StreamPosition RuntimeState::enqueue(cudaStream_t stream, std::function<void()> run,
                                      StreamPosition after) {
   const std::shared_ptr<Queue>& target = queue(stream);
+  if (target->capturing) {
+    if (!run) fault("a stream that is being captured was given an event, or waited for");
+    captures.at(stream).graph.push_back(std::move(run));
+    return {};
+  }
   StreamPosition mark = devices[target->device].enqueue(target, std::move(run), std::move(after));
   if (settings.eager) mark.reach();
   return mark;

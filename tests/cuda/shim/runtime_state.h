@@ -10,6 +10,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "emulator.h"
 #include "streams.h"
@@ -24,10 +25,14 @@ struct Event {
   int queries = 0;
 };
 
+/// The work of one stream, with the arguments that it had when it was captured.
+using Graph = std::vector<std::function<void()>>;
+
 struct Capture {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   std::thread::id thread = std::this_thread::get_id();
   bool invalidated = false;
+  Graph graph{};
 };
 
 struct RuntimeState {
@@ -42,10 +47,12 @@ struct RuntimeState {
   std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
   std::map<cudaEvent_t, Event> events;
   std::map<cudaStream_t, Capture> captures;
+  std::map<const void*, Graph> graphs;                              ///< Instantiated ones too.
   std::map<std::pair<int, const void*>, int> shared_bytes_granted;  ///< By device and kernel.
 
   const std::shared_ptr<Queue>& queue(cudaStream_t stream);
   Event& event(cudaEvent_t handle);
+  /// A stream under capture only records `run`. Events on it are not emulated.
   StreamPosition enqueue(cudaStream_t stream, std::function<void()> run = {},
                          StreamPosition after = {});
   void wait_for(const StreamPosition& mark);

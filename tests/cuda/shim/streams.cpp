@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "fault.h"
-
 namespace pagedkv::emulator {
 namespace {
 
@@ -40,7 +38,6 @@ std::shared_ptr<Queue> Streams::create(bool blocking) {
 
 StreamPosition Streams::enqueue(const std::shared_ptr<Queue>& queue, std::function<void()> run,
                                 StreamPosition after) {
-  if (queue->capturing) fault("graphs are not emulated");
   Queue::Task task{.after = {std::move(after)}, .run = std::move(run)};
   for (const std::shared_ptr<Queue>& other : queues_) {
     const bool joined = queue == legacy() ? other->blocking : queue->blocking && other == legacy();

@@ -34,6 +34,21 @@ int emulator_destroy_stream(cudaStream_t stream) { return cudaStreamDestroy(stre
 
 int emulator_synchronize(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 
+int emulator_begin_capture(cudaStream_t stream) {
+  return cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+}
+
+int emulator_end_capture(cudaStream_t stream, cudaGraphExec_t* graph) {
+  cudaGraph_t captured = nullptr;
+  cudaError_t status = cudaStreamEndCapture(stream, &captured);
+  if (status == cudaSuccess) status = cudaGraphInstantiate(graph, captured, 0);
+  return status == cudaSuccess ? cudaGraphDestroy(captured) : status;
+}
+
+int emulator_launch(cudaGraphExec_t graph, cudaStream_t stream) {
+  return cudaGraphLaunch(graph, stream);
+}
+
 int emulator_order(cudaStream_t first, cudaStream_t then) {
   cudaEvent_t event = nullptr;
   cudaError_t status = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);

@@ -49,6 +49,12 @@ def make_stream(gpu=0):
     return handle.value
 
 
+def end_capture(stream):
+    handle = c.c_void_p()
+    call("end_capture", stream, c.byref(handle))
+    return handle.value
+
+
 class Array(Producer):
     """In a GPU's memory, which the host cannot touch. It is filled when `stream` gets to it."""
 

@@ -2,7 +2,8 @@
 
 A tensor "on a GPU" is a CPU tensor whose storage is marked. As on a real one, it has no NumPy view
 and does not mix with tensors elsewhere. A torch call on it first finishes the current stream, and
-no other, so work that was not ordered before it is missing from its result.
+no other, so work that was not ordered before it is missing from its result. In a graph,
+it takes the calls that work in place and those that make a view or an empty tensor.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from capsules import CUDA, tensor_in
 _METADATA = {"__set__", "is_neg", "_parse_to", "_has_compatible_shallow_copy_type"}
 _MAY_MIX = {"__getitem__", "__setitem__", "copy_"}
 _WAIT = {"tolist", "item", "equal", "allclose", "nonzero", "__bool__", "__int__", "__float__"}
+_COMPUTE_NOTHING = {"__getitem__", "view", "detach", "size", "dim", "is_conj", "new_empty"}
 _to_dlpack = torch.utils.dlpack.to_dlpack
 _in_flight = []  # Real memory is reused in stream order. This is kept until the test ends.
 
@@ -64,12 +66,28 @@ class _Stream:
             emulator.call("order", other.cuda_stream, self.cuda_stream)
 
 
+class _Graph:
+    """Runs of captured work, with torch's own calls between them."""
+
+    def __init__(self, current):
+        self._current, self.steps = current, []
+
+    def end_run(self, stream):
+        graph = emulator.end_capture(stream)
+        self.steps.append(lambda: emulator.call("launch", graph, self._current[0]))
+
+    def replay(self):
+        for step in self.steps:
+            step()
+
+
 class PretendTorch(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = 0  # Calls that would have made the host wait.
         self._current = [0, 0]
         self._finishes = 0
+        self._graph = None  # The one under capture.
 
     @contextmanager
     def installed(self):
@@ -84,6 +102,9 @@ class PretendTorch(TorchFunctionMode):
             "default_stream": lambda device: _Stream(0, device),
             "current_stream": lambda device: SimpleNamespace(record_event=self._event),
             "stream": self._using,
+            "synchronize": lambda device=0: self._finish(0),
+            "CUDAGraph": lambda: _Graph(self._current),
+            "graph": self._capturing,
             "_sleep": lambda cycles: None,  # Emulated work is always as late as it can be.
         }
         with ExitStack() as stack:
@@ -106,6 +127,24 @@ class PretendTorch(TorchFunctionMode):
             yield
         finally:
             self._current[gpu] = before
+
+    @contextmanager
+    def _capturing(self, graph):
+        self._finish(0)
+        with self._using(_Stream(emulator.make_stream(), 0)):
+            emulator.call("begin_capture", self._current[0])
+            self._graph = graph
+            try:
+                yield
+            finally:
+                self._graph = None
+                graph.end_run(self._current[0])
+
+    def _capture(self, func, args, kwargs):
+        self._graph.end_run(self._current[0])
+        self._graph.steps.append(lambda: func(*args, **kwargs))
+        emulator.call("begin_capture", self._current[0])
+        return args[0]
 
     def _event(self):
         before = self._finishes
@@ -157,7 +196,12 @@ class PretendTorch(TorchFunctionMode):
         if gpu is not None:
             if name in ("numpy", "__array__"):
                 raise TypeError("a tensor on a GPU has no NumPy view")
-            self._finish(gpu)
+            if self._graph is None:
+                self._finish(gpu)
+            elif name.endswith("_") and not name.endswith("__"):
+                return self._capture(func, args, kwargs)
+            else:
+                assert name in _COMPUTE_NOTHING, f"{name} cannot be captured here"
             self.waits += name in _WAIT
         if kwargs.get("device") is not None and (gpu := _number(kwargs["device"])) is not None:
             kwargs["device"] = "cpu"

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from test_images import QUESTION, paligemma
 from test_other_models import LLAMA4
 from tiny_models import assert_close, build, enabled, generate, left_padded, prompt, stock
 
-from pagedkv import InvalidArgument
+from pagedkv import InvalidArgument, ops
 from pagedkv.transformers import enable
 
 pytestmark = pytest.mark.cuda
@@ -72,9 +73,11 @@ def test_chunks_states_alone_and_an_image(make, options):
     assert handle.cache.stats().hit_tokens > 0
 
 
-def test_an_encoder_decoder_model_is_refused():
-    with pytest.raises(InvalidArgument, match=r"cross-attention.*only on the CPU"):
-        enable(on_gpu(translator("bart")))
+def test_an_encoder_decoder_model_with_padding_and_beams():
+    model, _ = enabled(on_gpu(translator("bart")))
+    with patch.object(ops, "paged_attention", wraps=ops.paged_attention) as attend:
+        assert_generates_like(model, translator("bart"), **PADDED_BEAMS)
+    assert {call.args[2].device for call in attend.call_args_list} == {GPU}
 
 
 def test_endless_generation_and_embeddings():

@@ -15,10 +15,15 @@ namespace pagedkv::cuda {
 inline constexpr float kNoMaximum = std::numeric_limits<float>::lowest();
 inline constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 
+__device__ __forceinline__ float head_scale(const ScaleList& scales, int kv_head) {
+  return scales.data != nullptr ? scales.data[kv_head * scales.stride] : 1;
+}
+
 /// One slice of the query heads of one KV head, for the tokens of a job.
 struct BlockRows {
   __device__ BlockRows(const AttentionCall& call, unsigned block)
       : job(call.jobs[block / call.shape.blocks_per_job()]),
+        number(block),
         keys(job.keys),
         unmasked_start(job.unmasked_start),
         unmasked_stop(job.unmasked_stop) {
@@ -37,6 +42,7 @@ struct BlockRows {
   }
 
   const Job& job;
+  unsigned number;
   // Every tile needs these of the job. The rest stays in memory, which saves registers.
   int keys;
   int unmasked_start;
@@ -106,6 +112,9 @@ struct RowTarget {
     }
     const bool no_keys = sees_nothing(call.queries[entry.token]);
     factor = no_keys ? 0 : factor / total;
+    if (const ScaleList& scales = call.from_operator.value_scales; scales.data != nullptr) {
+      factor *= head_scale(scales, head / call.shape.heads_per_kv);
+    }
     if (call.lse.data != nullptr && leads) {
       *reinterpret_cast<float*>(call.lse.at(entry.token, head)) =
           no_keys ? kHiddenScore : (maximum + log2f(total)) * std::numbers::ln2_v<float>;
@@ -132,9 +141,10 @@ __device__ __forceinline__ void finish_row(const AttentionCall& call, JobToken e
 
 /// A barrier for the whole block. Returns whether it leaves its rows to the plain kernel, for the
 /// reason that `AttentionCall::redo` gives.
-__device__ __forceinline__ bool hands_over(const AttentionCall& call, const Job& job, bool finite) {
-  const bool redo = __syncthreads_or(!finite && job.hides_keys()) != 0;
-  if (call.redo != nullptr && threadIdx.x == 0) call.redo[blockIdx.x] = redo ? 1 : 0;
+__device__ __forceinline__ bool hands_over(const AttentionCall& call, const BlockRows& rows,
+                                           bool finite) {
+  const bool redo = __syncthreads_or(!finite && rows.job.hides_keys()) != 0;
+  if (call.redo != nullptr && threadIdx.x == 0) call.redo[rows.number] = redo ? 1 : 0;
   return redo;
 }
 

@@ -3,19 +3,35 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cuda/attention/schedule.h"
 #include "backend/cuda/attention/tiling.h"
 #include "backend/cuda/layout.h"
+#include "backend/cuda/ops/fault.h"
 #include "backend/score.h"
+#include "plan/ops/move.h"
 #include "plan/plan.h"
 
 namespace pagedkv::cuda {
 
+/// What only the operators add to a call.
+struct OperatorArguments {
+  const char* name = "";          // A literal.
+  FaultRecord* record = nullptr;  // For faults that only the GPU can find.
+  int64_t tokens = 0;             // The rows of `q`.
+  int64_t pages = 0;
+  /// [kv_head]: further factors of FP8 codes, if they have data.
+  ScaleList key_scales{};
+  ScaleList value_scales{};
+};
+
 struct AttentionCall {
   LayerLayout layer;
   JobShape shape;
+  OperatorArguments from_operator{};
+  const Round* round = nullptr;
   const Query* queries = nullptr;
   const Span* spans = nullptr;
   const Job* jobs = nullptr;
@@ -34,6 +50,11 @@ struct AttentionCall {
   /// and the plain kernel then does its work again.
   int32_t* redo = nullptr;
 
+  /// If not, the kernels do nothing but report it.
+  [[nodiscard]] constexpr bool fits() const {
+    return round->tokens <= from_operator.tokens && round->pages <= from_operator.pages;
+  }
+
   [[nodiscard]] static constexpr int64_t part_floats(const LayerLayout& layer) {
     return layer.values.dim + 2;
   }
@@ -42,12 +63,14 @@ struct AttentionCall {
   }
 };
 
+// A launch may have any number of `blocks` but 0. They share out the work of `call.round`.
+
 /// A multiprocessor runs at least this many blocks of the plain kernel at once.
 inline constexpr int kPlainBlocks = 4;
 
 /// Computes in float32, and takes any layer. Given `call.redo`, it runs only the flagged blocks.
 /// `alibi_slopes` are [query head], and their data is null if there are none.
-void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t jobs,
+void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t blocks,
                             int most_rows, cudaStream_t stream);
 
 struct TensorCall {
@@ -70,7 +93,15 @@ void launch_wide_attention(const TensorCall& tensor, int64_t blocks, cudaStream_
 template <Operands kOperands>
 void launch_warpgroup_attention(const TensorCall& tensor, int64_t blocks, cudaStream_t stream);
 
-void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
-                       cudaStream_t stream);
+inline constexpr int kMergeWarps = 16;  // In a block.
+inline constexpr int kPartsPerWarp = 4;
+
+/// How many warps share the partial results of one row.
+constexpr int warps_per_merge(const Round& round) {
+  return std::clamp((round.most_parts + kPartsPerWarp - 1) / kPartsPerWarp, 1, int{kMergeWarps});
+}
+
+/// It also reports the call's faults.
+void launch_part_merge(const AttentionCall& call, int64_t blocks, cudaStream_t stream);
 
 }  // namespace pagedkv::cuda

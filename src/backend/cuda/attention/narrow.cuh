@@ -218,11 +218,10 @@ __device__ __forceinline__ void finish_streams(const AttentionCall& call, const 
 }
 
 template <Operands kOperands, int kChannels>
-__global__ void __launch_bounds__(NarrowLayout::resident_warps(kChannels) * kWarp, 1)
-    narrow_attention_kernel(const __grid_constant__ TensorCall tensor) {
+__device__ __forceinline__ void attend_narrow_block(const TensorCall& tensor,
+                                                    const BlockRows& rows) {
   const AttentionCall& call = tensor.call;
   const NarrowLayout& layout = tensor.variant.narrow;
-  const BlockRows rows(call, blockIdx.x);
   const QueryTile<kOperands> queries(call, rows, layout.queries);
   NarrowWarp<kOperands, kChannels> warp(tensor, rows);
   int first_key = warp.stream() * NarrowLayout::kKeys;
@@ -242,12 +241,25 @@ __global__ void __launch_bounds__(NarrowLayout::resident_warps(kChannels) * kWar
     first_key = next_key;
   }
 
-  if (hands_over(call, rows.job, warp.settle())) return;
+  if (hands_over(call, rows, warp.settle())) return;
   warp.store(shared_array<float>() +
              warp.stream() * kNarrowRows * (layout.queries.dim + kResultPadding));
   __syncthreads();
   for (int row = warp_id(); row < rows.count(); row += layout.warps()) {
     finish_streams(call, rows, layout, row);
+  }
+}
+
+template <Operands kOperands, int kChannels>
+__global__ void __launch_bounds__(NarrowLayout::resident_warps(kChannels) * kWarp, 1)
+    narrow_attention_kernel(const __grid_constant__ TensorCall tensor) {
+  const AttentionCall& call = tensor.call;
+  if (!call.fits()) return;
+#pragma unroll 1
+  for (unsigned block = call.round->first_narrow_block + blockIdx.x; block < call.round->stop_block;
+       block += gridDim.x) {
+    attend_narrow_block<kOperands, kChannels>(tensor, BlockRows(call, block));
+    __syncthreads();  // After this, the next block may overwrite shared memory.
   }
 }
 

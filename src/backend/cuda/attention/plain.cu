@@ -1,6 +1,4 @@
-// Attention in float32 with a warp for each row, and the merge of partial results.
-#include <algorithm>
-
+// Attention in float32, with a warp for each row.
 #include "backend/cuda/attention/block.cuh"
 #include "backend/cuda/attention/keys.cuh"
 
@@ -8,10 +6,6 @@ namespace pagedkv::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMergeWarps = 16;
-constexpr int kPartsPerWarp = 4;
-// A lane loads this many floats of a part at once. A warp then covers 128 channels and two more.
-constexpr int kMergeLoads = 5;
 
 struct PlainCall {
   AttentionCall call;
@@ -26,16 +20,37 @@ struct WeightedValue {
 
 constexpr int kValueListBytes = kWarps * kWarp * sizeof(WeightedValue);
 
-__device__ __forceinline__ float score(const AttentionCall& call, const float* query, float offset,
-                                       const StoredRow& key) {
+__device__ __forceinline__ float decode_q8_0(const std::byte* groups, int i) {
+  const std::byte* group = groups + i / Q8Group::kChannels * Q8Group::kBytes;
+  __half scale;
+  memcpy(static_cast<void*>(&scale), group, sizeof scale);  // A tensor of bytes has no alignment.
+  return __half2float(scale) * static_cast<int8_t>(group[sizeof scale + i % Q8Group::kChannels]);
+}
+
+/// Calls `body` with a function that gives element `i` of a `StoredRow` of `plane`.
+template <class Body>
+__device__ __forceinline__ void with_decoder(const PlaneLayout& plane, const Body& body) {
+  if (plane.q8_0) {
+    return body([](const StoredRow& row, int i) { return decode_q8_0(row.codes, i); });
+  }
+  with_codec(plane.format, [&](auto codec) {
+    body([&](const StoredRow& row, int i) {
+      const int unit = plane.unit_stride != 0 ? i / plane.unit_dim : 0;
+      return codec.decode(row.codes + unit * plane.unit_stride, i - unit * plane.unit_dim,
+                          row.affine);
+    });
+  });
+}
+
+__device__ __forceinline__ float score(const AttentionCall& call, const float* query, float factor,
+                                       float offset, const StoredRow& key) {
   const PlaneLayout& keys = call.layer.keys;
   float dot = 0;
-  with_codec(keys.format, [&](auto codec) {
-    for (int i = 0; i < keys.dim; ++i)
-      dot = fmaf(query[i], codec.decode(key.codes, i, key.affine), dot);
+  with_decoder(keys, [&](const auto& element) {
+    for (int i = 0; i < keys.dim; ++i) dot = fmaf(query[i], element(key, i), dot);
   });
   // It uses `__fmul_rn` for the reason that `RegisterScores::multiply` gives.
-  float scaled = __fmul_rn(dot, call.score_factor) + offset;
+  float scaled = __fmul_rn(dot, factor) + offset;
   transform_scores(call, [&](const auto& action) { action(scaled); });
   return scaled;
 }
@@ -64,6 +79,7 @@ __device__ __forceinline__ void attend_row(const PlainCall& plain, const BlockRo
   for (int i = lane_id(); i < values.dim; i += kWarp) sums[i] = 0;
   load_row(call.q, entry.token, rows.head(row), key_dim, q);
   const float offset = transform_query(call, rows, entry.token, q);
+  const float factor = call.score_factor * head_scale(call.from_operator.key_scales, rows.kv_head);
 
   float maximum = kNoMaximum;
   float total = 0;
@@ -78,7 +94,7 @@ __device__ __forceinline__ void attend_row(const PlainCall& plain, const BlockRo
         sees(call.queries[entry.token], call.spans[place.key.span], place.key.index, call.queries);
     const unsigned lanes = __ballot_sync(kAllLanes, seen);
     if (lanes == 0) continue;
-    float mine = seen ? score(call, q, offset, stored(call.layer.keys)) : kHiddenScore;
+    float mine = seen ? score(call, q, factor, offset, stored(call.layer.keys)) : kHiddenScore;
     if (seen && plain.alibi_slopes.data != nullptr) {
       mine -= alibi_penalty(plain, entry.token, rows.head(row), place.key);
     }
@@ -89,12 +105,11 @@ __device__ __forceinline__ void attend_row(const PlainCall& plain, const BlockRo
     total = total * decay + weight;
     if (seen) list[__popc(lanes & ((1U << lane_id()) - 1))] = {stored(values), weight};
     __syncwarp();
-    with_codec(values.format, [&](auto codec) {
+    with_decoder(values, [&](const auto& element) {
       for (int i = lane_id(); i < values.dim; i += kWarp) {
         float sum = 0;
         for (int key = 0; key < __popc(lanes); ++key) {
-          const StoredRow& value = list[key].value;
-          sum = fmaf(list[key].weight, codec.decode(value.codes, i, value.affine), sum);
+          sum = fmaf(list[key].weight, element(list[key].value, i), sum);
         }
         sums[i] = fmaf(sums[i], decay, sum);
       }
@@ -108,78 +123,30 @@ __device__ __forceinline__ void attend_row(const PlainCall& plain, const BlockRo
 __global__ void __launch_bounds__(kWarps* kWarp, kPlainBlocks)
     plain_attention_kernel(const __grid_constant__ PlainCall plain) {
   const AttentionCall& call = plain.call;
-  const unsigned block = blockIdx.x / plain.spread;
-  if (call.redo != nullptr && call.redo[block] == 0) return;
-  const BlockRows rows(call, block);
+  const Round round = *call.round;
+  if (!call.fits() || (call.redo != nullptr && !round.hides_keys)) return;
   const int first = static_cast<int>(blockIdx.x % plain.spread) * kWarps + warp_id();
-  for (int row = first; row < rows.count(); row += plain.spread * kWarps) {
-    attend_row(plain, rows, row);
-  }
-}
-
-/// One block merges one row. Its warps divide the parts, of which a long sequence has many. A token
-/// that no job holds has no parts, and gets its result here too.
-__global__ void __launch_bounds__(kMergeWarps* kWarp)
-    merge_parts_kernel(const __grid_constant__ AttentionCall call) {
-  const Merge merge = call.merges[blockIdx.x / call.shape.query_heads()];
-  const int head = static_cast<int>(blockIdx.x % call.shape.query_heads());
-  const int dim = call.layer.values.dim;
-  const int floats = static_cast<int>(AttentionCall::part_floats(call.layer));
-  const int warps = static_cast<int>(blockDim.x / kWarp);
-  float maximum = kNoMaximum;
-  for (int part = lane_id(); part < merge.part_count; part += kWarp) {
-    maximum = fmaxf(maximum, call.part(merge.first_part + part, head)[dim]);
-  }
-  maximum = max_of_lanes(maximum);
-  // The loop treats a part's maximum and total as two more channels. The first of them is ignored.
-  float* sums = shared_array<float>();
-  for (int first = lane_id(); first < floats; first += kMergeLoads * kWarp) {
-    float sum[kMergeLoads] = {};
-#pragma unroll kPartsPerWarp
-    for (int index = warp_id(); index < merge.part_count; index += warps) {
-      const float* part = call.part(merge.first_part + index, head);
-      const float weight = ptx::exp2(part[dim] - maximum);
-#pragma unroll
-      for (int i = 0; i < kMergeLoads; ++i) {
-        sum[i] = fmaf(weight, part[min(first + i * kWarp, floats - 1)], sum[i]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kMergeLoads; ++i) {
-      if (first + i * kWarp < floats) sums[warp_id() * floats + first + i * kWarp] = sum[i];
+  for (unsigned block = round.first_wide_block + blockIdx.x / plain.spread;
+       block < round.stop_block; block += gridDim.x / plain.spread) {
+    if (call.redo != nullptr && call.redo[block] == 0) continue;
+    const BlockRows rows(call, block);
+    for (int row = first; row < rows.count(); row += plain.spread * kWarps) {
+      attend_row(plain, rows, row);
     }
   }
-  __syncthreads();
-  if (warp_id() > 0) return;
-  for (int i = lane_id(); i < floats; i += kWarp) {
-    for (int warp = 1; warp < warps; ++warp) sums[i] += sums[warp * floats + i];
-  }
-  __syncwarp();
-  finish_row(call, {merge.token}, head, sums, maximum, sums[dim + 1]);
 }
 
 }  // namespace
 
-void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t jobs,
+void launch_plain_attention(const AttentionCall& call, const Rows& alibi_slopes, int64_t blocks,
                             int most_rows, cudaStream_t stream) {
   // Few blocks are flagged to be done again, so a small grid wastes the least time.
   const int spread = call.redo != nullptr ? 1 : static_cast<int>(ceil_div(most_rows, kWarps));
   const int floats = kWarps * (call.layer.keys.dim + call.layer.values.dim);
-  launch(plain_attention_kernel,
-         {jobs * call.shape.blocks_per_job() * spread, kWarps * kWarp,
-          kValueListBytes + floats * static_cast<int>(sizeof(float))},
-         stream, {call, alibi_slopes, spread});
-}
-
-void launch_part_merge(const AttentionCall& call, int64_t merges, int most_parts,
-                       cudaStream_t stream) {
-  const int warps =
-      static_cast<int>(std::clamp<int64_t>(ceil_div(most_parts, kPartsPerWarp), 1, kMergeWarps));
-  const int64_t floats = warps * AttentionCall::part_floats(call.layer);
   launch(
-      merge_parts_kernel,
-      {merges * call.shape.query_heads(), warps * kWarp, static_cast<int>(floats * sizeof(float))},
-      stream, call);
+      plain_attention_kernel,
+      {blocks * spread, kWarps * kWarp, kValueListBytes + floats * static_cast<int>(sizeof(float))},
+      stream, {call, alibi_slopes, spread});
 }
 
 }  // namespace pagedkv::cuda

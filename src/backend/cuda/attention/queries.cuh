@@ -70,7 +70,7 @@ class QueryTile {
   }
 
  private:
-  __device__ static int thread_id() { return static_cast<int>(threadIdx.x); }
+  __device__ static int thread_id() { return ptx::unhoisted(static_cast<int>(threadIdx.x)); }
   __device__ static int threads() { return static_cast<int>(blockDim.x); }
 
   /// Rotates a query, and scales it by a power of two so that float16 holds it whatever its size.
@@ -95,7 +95,11 @@ class QueryTile {
       sum += load_float(kType, at(i));
     }
     __syncwarp();
-    return {unit * call_.score_factor, sum_of_lanes(sum) * unit * call_.score_factor, offset};
+    float factor = call_.score_factor;
+    if constexpr (kOperands == Operands::kCodes) {
+      factor *= head_scale(call_.from_operator.key_scales, rows_.kv_head);
+    }
+    return {unit * factor, sum_of_lanes(sum) * unit * factor, offset};
   }
 
   const AttentionCall& call_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -61,11 +62,13 @@ void add_unsplit_jobs(const AttentionPlan& plan, const Pass& pass, std::span<con
   }
 }
 
-std::vector<UnsplitJob> unsplit_jobs(const AttentionPlan& plan, JobShape shape) {
+std::vector<UnsplitJob> unsplit_jobs(const AttentionPlan& plan, JobShape shape, Range chosen) {
   const int64_t max_tokens = shape.max_rows / shape.slice_heads();
   std::vector<UnsplitJob> unsplit;
   for (const Pass& pass : plan.passes) {
     auto rest = std::span(plan.tokens).subspan(pass.first_token, pass.token_count);
+    rest = {std::ranges::lower_bound(rest, chosen.start),
+            std::ranges::lower_bound(rest, chosen.stop)};
     while (!rest.empty()) {
       const auto tokens = rest.first(std::min(max_tokens, std::ssize(rest)));
       rest = rest.subspan(tokens.size());
@@ -142,50 +145,116 @@ Job take_job(const AttentionPlan& plan, UnsplitJob& whole, int64_t keys) {
   return job;
 }
 
-}  // namespace
+int64_t places_for_jobs(JobShape shape, bool wide) {
+  return std::max(shape.places(wide) / shape.blocks_per_job(), 1);
+}
 
-Schedule::Schedule(const AttentionPlan& plan, JobShape shape) {
-  std::vector<UnsplitJob> unsplit = unsplit_jobs(plan, shape);
+/// The jobs of some tokens, with their pieces chosen.
+std::vector<UnsplitJob> cut_jobs(const AttentionPlan& plan, JobShape shape, Range tokens) {
+  std::vector<UnsplitJob> unsplit = unsplit_jobs(plan, shape, tokens);
   for (const bool wide : {false, true}) {
     std::vector<UnsplitJob*> launched;
     for (UnsplitJob& whole : unsplit) {
       if ((whole.rows > kNarrowRows) == wide) launched.push_back(&whole);
     }
-    const int32_t places = wide ? shape.wide_places : shape.narrow_places;
-    choose_pieces(std::move(launched), std::max(places / shape.blocks_per_job(), 1));
+    choose_pieces(std::move(launched), places_for_jobs(shape, wide));
   }
+  return unsplit;
+}
+
+/// The most jobs that cutting makes of one round's wide or narrow ones.
+int64_t most_pieces(JobShape shape, bool wide) {
+  if (shape.job_tokens(wide) == 0) return 0;
+  // The target of `cut_into_waves` is rounded down, by less than one part in `kMinKeys`.
+  const int64_t pieces = kMaxWaves * places_for_jobs(shape, wide);
+  return pieces + pieces / kMinKeys;
+}
+
+/// The most partial results that those pieces have, in a batch of that many `tokens`.
+int64_t most_cut_parts(JobShape shape, int64_t tokens) {
+  const auto parts = [&](bool wide) {
+    return most_pieces(shape, wide) * std::min<int64_t>(shape.job_tokens(wide), tokens);
+  };
+  return parts(false) + parts(true);
+}
+
+}  // namespace
+
+int64_t JobShape::reserved_parts() const {
+  // Tokens that share a prefix have partial results without any cut. They get one wave's worth.
+  const int64_t cut = most_cut_parts(*this, max_rows);
+  return cut + cut / kMaxWaves;
+}
+
+// Before any cut, a token is in one job for each of its passes.
+ScheduleCapacity::ScheduleCapacity(PlanCapacity plan, JobShape shape)
+    : parts(plan.shared_tokens + most_cut_parts(shape, plan.queries)),
+      jobs(plan.queries + plan.shared_tokens + most_pieces(shape, false) +
+           most_pieces(shape, true)),
+      entries(plan.queries + parts) {}
+
+Schedule::Schedule(const AttentionPlan& plan, JobShape shape, int64_t most_parts) {
+  add_rounds(plan, shape, {0, std::ssize(plan.queries)}, most_parts);
+  require(std::in_range<int32_t>(entries.size()) && std::in_range<int32_t>(plan.spans.size()) &&
+              std::in_range<int32_t>(std::ssize(jobs) * shape.blocks_per_job()),
+          "the batch sees more pages than 32 bits can count; split it");
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): each level halves the tokens.
+void Schedule::add_rounds(const AttentionPlan& plan, JobShape shape, Range tokens,
+                          int64_t most_parts) {
+  std::vector<UnsplitJob> unsplit = cut_jobs(plan, shape, tokens);
+  std::vector<int64_t> counts(tokens.stop - tokens.start);
+  for (const UnsplitJob& whole : unsplit) {
+    const int64_t pieces = ceil_div(whole.keys, whole.piece);
+    for (const int32_t token : whole.tokens) counts[token - tokens.start] += pieces;
+  }
+  int64_t parts = 0;
+  for (const int64_t count : counts) parts += count > 1 ? count : 0;
+  if (parts > most_parts && counts.size() > 1) {
+    const int64_t middle = std::midpoint(tokens.start, tokens.stop);
+    add_rounds(plan, shape, {tokens.start, middle}, most_parts);
+    add_rounds(plan, shape, {middle, tokens.stop}, most_parts);
+    return;
+  }
+  part_count = std::max(part_count, parts);
+
+  Round& round = rounds.emplace_back();
+  round.first_merge = static_cast<int32_t>(merges.size());
+  std::vector<int32_t> next_part(counts.size(), JobToken::kWhole);
+  for (int32_t i = 0, first = 0; i < std::ssize(counts); ++i) {
+    const auto count = static_cast<int32_t>(counts[i]);
+    if (count == 1) continue;
+    next_part[i] = first;
+    merges.push_back({static_cast<int32_t>(tokens.start + i), first, count});
+    first += count;
+    ++round.merges;
+    round.most_parts = std::max(round.most_parts, count);
+  }
+
+  const int64_t first_job = std::ssize(jobs);
   for (UnsplitJob& whole : unsplit) {
-    most_rows = std::max(most_rows, static_cast<int32_t>(whole.rows));
+    round.most_rows = std::max(round.most_rows, static_cast<int32_t>(whole.rows));
     while (whole.keys > 0) {
       Job& job = jobs.emplace_back(take_job(plan, whole, std::min(whole.piece, whole.keys)));
       job.first_entry = static_cast<int32_t>(entries.size());
-      for (const int32_t token : whole.tokens) entries.push_back({token});
-      hides_keys |= job.hides_keys();
+      for (const int32_t token : whole.tokens) {
+        int32_t& next = next_part[token - tokens.start];
+        entries.push_back({token, next == JobToken::kWhole ? next : next++});
+      }
+      round.hides_keys |= job.hides_keys();
     }
   }
-  require(std::in_range<int32_t>(entries.size()) && std::in_range<int32_t>(plan.spans.size()),
-          "step: the batch sees more pages than 32 bits can count; split it");
-
-  std::vector<int32_t> next_part(plan.queries.size(), 0);
-  for (const JobToken& entry : entries) ++next_part[entry.token];
-  for (int32_t token = 0; token < std::ssize(next_part); ++token) {
-    const int32_t count = std::exchange(next_part[token], JobToken::kWhole);
-    if (count == 1) continue;
-    next_part[token] = static_cast<int32_t>(part_count);
-    merges.push_back({token, next_part[token], count});
-    part_count += count;
-    most_parts = std::max(most_parts, count);
-  }
-  for (JobToken& entry : entries) {
-    if (next_part[entry.token] != JobToken::kWhole) entry.part = next_part[entry.token]++;
-  }
-
-  const auto is_wide = [&](const Job& job) {
-    return job.tokens * shape.slice_heads() > kNarrowRows;
-  };
-  std::ranges::stable_sort(jobs, std::greater(),
+  const auto is_wide = [&](const Job& job) { return job.tokens > shape.job_tokens(false); };
+  const auto added = std::span(jobs).subspan(first_job);
+  std::ranges::stable_sort(added, std::greater(),
                            [&](const Job& job) { return std::pair(is_wide(job), job.keys); });
-  wide_jobs = std::ranges::count_if(jobs, is_wide);
+  const auto block_of = [&](int64_t job) {
+    return static_cast<uint32_t>(job * shape.blocks_per_job());
+  };
+  round.first_wide_block = block_of(first_job);
+  round.first_narrow_block = block_of(first_job + std::ranges::count_if(added, is_wide));
+  round.stop_block = block_of(std::ssize(jobs));
 }
 
 }  // namespace pagedkv::cuda

@@ -86,8 +86,9 @@ WideLayout::WideLayout(const LayerLayout& layer, WideTiling tiling) {
              .dim = tiling.key_dim,
              .scratch = keys + tiling.tile_bytes(),
              .scales = headers + 2 * TileHeader::bytes(tiling.keys, tiling.coded)};
-  bytes = std::max(queries.scales + scale_bytes(queries.rows),
-                   result_bytes(queries.rows, tiling.value_dim));
+  block_rows = std::max(queries.scales + scale_bytes(queries.rows),
+                        result_bytes(queries.rows, tiling.value_dim));
+  bytes = block_rows + kBlockRowsBytes;
 }
 
 std::optional<Variant> choose_variant(const LayerLayout& layer, int64_t page_multiple,
@@ -95,6 +96,7 @@ std::optional<Variant> choose_variant(const LayerLayout& layer, int64_t page_mul
   // Queries are copied in whole chunks too. Only an odd size of int4 passes the rest without that.
   int64_t offsets = int64_t{layer.keys.dim} * 2;
   for (const PlaneLayout& plane : {layer.keys, layer.values}) {
+    if (plane.unit_stride != 0) return std::nullopt;
     offsets |= reinterpret_cast<intptr_t>(plane.data) | page_multiple * plane.page_stride |
                plane.head_stride | plane.slot_stride | plane.affines | plane.code_bytes;
   }

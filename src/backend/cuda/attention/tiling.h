@@ -143,6 +143,7 @@ struct WideTiling {
 struct WideLayout {
   /// The registers of a multiprocessor suffice for this many warps.
   static constexpr int kResidentWarps = 8;
+  static constexpr int kBlockRowsBytes = 48;
 
   WideLayout() = default;
   WideLayout(const LayerLayout& layer, WideTiling tiling);
@@ -153,6 +154,7 @@ struct WideLayout {
   int key_codes = 0;  // Codes wait here to be widened.
   int value_codes = 0;
   int headers = 0;
+  int block_rows = 0;
   int bytes = 0;
 };
 

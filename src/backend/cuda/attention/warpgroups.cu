@@ -82,13 +82,9 @@ struct WarpgroupWarp {
 };
 
 template <Operands kOperands, int kDim>
-__global__ void __launch_bounds__(kWarpgroupThreads, 1)
-    warpgroup_attention_kernel(const __grid_constant__ TensorCall tensor) {
-#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  __trap();  // The flags of a parent project may add other chips, on which this is never launched.
-#else
+__device__ __forceinline__ void attend_warpgroup_block(const TensorCall& tensor,
+                                                       const BlockRows& rows) {
   using Warp = WarpgroupWarp<kOperands, kDim>;
-  const BlockRows rows(tensor.call, blockIdx.x);
   const int tiles = (rows.keys + Warp::kKeys - 1) / Warp::kKeys;
   const QueryLayout& query_layout = tensor.variant.wide.queries;
   const QueryTile<kOperands> queries(tensor.call, rows, query_layout);
@@ -133,6 +129,17 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 1)
   warp.start_values(loader.values(tiles - 1));
   warp.wait_for_values();
   finish_wide_block<kDim>(tensor, rows, warp.softmax, 0);
+}
+
+template <Operands kOperands, int kDim>
+__global__ void __launch_bounds__(kWarpgroupThreads, 1)
+    warpgroup_attention_kernel(const __grid_constant__ TensorCall tensor) {
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  __trap();  // The flags of a parent project may add other chips, on which this is never launched.
+#else
+  for_each_wide_block(tensor, [&](const BlockRows& rows) {
+    attend_warpgroup_block<kOperands, kDim>(tensor, rows);
+  });
 #endif
 }
 

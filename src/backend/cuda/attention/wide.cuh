@@ -73,12 +73,10 @@ struct WideWarp {
 };
 
 template <Operands kOperands, int kDim>
-__global__ void __launch_bounds__((WideWarp<kOperands, kDim>::kThreads), 1)
-    wide_attention_kernel(const __grid_constant__ TensorCall tensor) {
+__device__ __forceinline__ void attend_wide_block(const TensorCall& tensor, const BlockRows& rows) {
   using Warp = WideWarp<kOperands, kDim>;
   const QueryLayout& query_layout = tensor.variant.wide.queries;
   const bool has_values = !tensor.call.layer.latent;
-  const BlockRows rows(tensor.call, blockIdx.x);
   const QueryTile<kOperands> queries(tensor.call, rows, query_layout);
   TileLoader<kOperands, kDim, false> loader(tensor, rows);
   const auto copy = [&](int tile) {
@@ -112,6 +110,13 @@ __global__ void __launch_bounds__((WideWarp<kOperands, kDim>::kThreads), 1)
     warp.multiply_values(loader.values(tile), weights);
   }
   finish_wide_block<Warp::kValueDim>(tensor, rows, warp.softmaxes, Warp::first_channel());
+}
+
+template <Operands kOperands, int kDim>
+__global__ void __launch_bounds__((WideWarp<kOperands, kDim>::kThreads), 1)
+    wide_attention_kernel(const __grid_constant__ TensorCall tensor) {
+  for_each_wide_block(
+      tensor, [&](const BlockRows& rows) { attend_wide_block<kOperands, kDim>(tensor, rows); });
 }
 
 template <Operands kOperands, int kDim>

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <type_traits>
 
 #include "backend/cuda/attention/queries.cuh"
@@ -122,6 +123,25 @@ class TileLoader {
   const std::byte* value_ = nullptr;  // That of this lane's key.
 };
 
+/// Calls `body(rows)` for this CUDA block's share of the round's wide blocks. The `BlockRows` lie
+/// in shared memory, since these kernels have no registers left for them.
+template <class Body>
+__device__ __forceinline__ void for_each_wide_block(const TensorCall& tensor, const Body& body) {
+  static_assert(sizeof(BlockRows) <= WideLayout::kBlockRowsBytes);
+  const AttentionCall& call = tensor.call;
+  if (!call.fits()) return;
+  auto* rows = shared_array<BlockRows>(tensor.variant.wide.block_rows);
+  unsigned block = call.round->first_wide_block + blockIdx.x;
+#pragma unroll 1
+  while (block < call.round->first_narrow_block) {
+    if (threadIdx.x == 0) new (rows) BlockRows(call, block);
+    __syncthreads();
+    body(*rows);
+    block = rows->number + gridDim.x;
+    __syncthreads();  // After this, the next block may overwrite shared memory.
+  }
+}
+
 /// The whole block calls it. Each warp has `kDim` channels or a part of them, from `first_channel`.
 template <int kDim, class Softmax, int kTiles>
 __device__ __forceinline__ void finish_wide_block(const TensorCall& tensor, const BlockRows& rows,
@@ -130,7 +150,7 @@ __device__ __forceinline__ void finish_wide_block(const TensorCall& tensor, cons
   bool finite = true;
 #pragma unroll
   for (Softmax& softmax : softmaxes) finite &= softmax.settle();
-  if (hands_over(call, rows.job, finite)) return;
+  if (hands_over(call, rows, finite)) return;
   if (tensor.stores_pairs) {
 #pragma unroll
     for (const Softmax& softmax : softmaxes) softmax.finish(call, rows, first_channel);

@@ -12,9 +12,6 @@
 namespace pagedkv::cuda {
 namespace {
 
-// A read into host memory is decoded on the GPU this many elements at a time.
-constexpr int64_t kReadElements = 4 << 20;
-
 std::vector<Slot> slots_of(std::span<const Span> spans) {
   std::vector<Slot> slots;
   for (const Span& span : spans) {
@@ -71,49 +68,59 @@ class CudaBackend final : public Backend {
 
   void read(size_t layer, std::span<const Span> spans, const MutableTensorView& keys,
             const MutableTensorView& values, Stream stream) override {
-    const std::vector<Slot> slots = slots_of(spans);
-    if (keys.device == Device{}) return read_to_host(layer, slots, keys, values);
+    if (keys.device == Device{}) return read_to_host(layer, spans, keys, values);
     const DeviceScope scope(gpu_->device, "read", stream);
-    UploadList arrays;
-    const auto place = arrays.add(slots);
-    const Upload upload(gpu_->uploads, arrays, stream);
     const Timeline::Access access(gpu_->timeline, stream);
-    decode_rows(
-        {gpu_->layers[layer], upload[place], nullptr, std::ssize(slots), Rows(keys), Rows(values)},
-        stream);
+    for_each_piece(spans, 0, [&](int64_t first, std::span<const Slot> slots) {
+      UploadList arrays;
+      const auto place = arrays.add(slots);
+      const Upload upload(gpu_->uploads, arrays, stream);
+      TokenRows rows{gpu_->layers[layer], upload[place], nullptr,
+                     std::ssize(slots),   Rows(keys),    Rows(values)};
+      rows.keys.data = rows.keys.at(first, 0);
+      rows.values.data = rows.values.at(first, 0);
+      decode_rows(rows, stream);
+    });
   }
 
   void export_rows(size_t layer, std::span<const Span> spans, std::byte* keys,
                    std::byte* values) override {
-    const std::vector<Slot> slots = slots_of(spans);
-    const auto [key_bytes, value_bytes] = stored_bytes(layer, slots);
+    const TokenBytes bytes = stored_bytes(layer);
     Transfer transfer(*gpu_);
-    UploadList arrays;
-    const auto place = arrays.add(slots);
-    const Upload upload(gpu_->uploads, arrays, transfer.stream, key_bytes + value_bytes);
-    TokenRows rows{gpu_->layers[layer], upload[place], nullptr, std::ssize(slots)};
-    rows.keys.data = upload.scratch();
-    rows.values.data = upload.scratch() + key_bytes;
-    cuda::export_rows(rows, transfer.stream);
-    transfer.copy(keys, rows.keys.data, key_bytes, cudaMemcpyDeviceToHost);
-    transfer.copy(values, rows.values.data, value_bytes, cudaMemcpyDeviceToHost);
+    for_each_piece(spans, bytes.both(), [&](int64_t first, std::span<const Slot> slots) {
+      const int64_t tokens = std::ssize(slots);
+      UploadList arrays;
+      const auto place = arrays.add(slots);
+      const Upload upload(gpu_->uploads, arrays, transfer.stream, tokens * bytes.both());
+      TokenRows rows{gpu_->layers[layer], upload[place], nullptr, tokens};
+      rows.keys.data = upload.scratch();
+      rows.values.data = upload.scratch() + tokens * bytes.keys;
+      cuda::export_rows(rows, transfer.stream);
+      transfer.copy(keys + first * bytes.keys, rows.keys.data, tokens * bytes.keys,
+                    cudaMemcpyDeviceToHost);
+      transfer.copy(values + first * bytes.values, rows.values.data, tokens * bytes.values,
+                    cudaMemcpyDeviceToHost);
+    });
     transfer.wait();
   }
 
   void import_rows(size_t layer, std::span<const Span> spans, const std::byte* keys,
                    const std::byte* values) override {
-    const std::vector<Slot> slots = slots_of(spans);
-    const auto [key_bytes, value_bytes] = stored_bytes(layer, slots);
+    const TokenBytes bytes = stored_bytes(layer);
     Transfer transfer(*gpu_);
-    UploadList arrays;
-    const auto place = arrays.add(slots);
-    const auto key_place = arrays.add(std::span(keys, key_bytes));
-    const auto value_place = arrays.add(std::span(values, value_bytes));
-    const Upload upload(gpu_->uploads, arrays, transfer.stream);
-    TokenRows rows{gpu_->layers[layer], upload[place], nullptr, std::ssize(slots)};
-    rows.keys.data = const_cast<std::byte*>(upload[key_place]);
-    rows.values.data = const_cast<std::byte*>(upload[value_place]);
-    cuda::import_rows(rows, transfer.stream);
+    for_each_piece(spans, bytes.both(), [&](int64_t first, std::span<const Slot> slots) {
+      const int64_t tokens = std::ssize(slots);
+      UploadList arrays;
+      const auto place = arrays.add(slots);
+      const auto key_place = arrays.add(std::span(keys + first * bytes.keys, tokens * bytes.keys));
+      const auto value_place =
+          arrays.add(std::span(values + first * bytes.values, tokens * bytes.values));
+      const Upload upload(gpu_->uploads, arrays, transfer.stream);
+      TokenRows rows{gpu_->layers[layer], upload[place], nullptr, tokens};
+      rows.keys.data = const_cast<std::byte*>(upload[key_place]);
+      rows.values.data = const_cast<std::byte*>(upload[value_place]);
+      cuda::import_rows(rows, transfer.stream);
+    });
     transfer.wait();
   }
 
@@ -152,46 +159,67 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  [[nodiscard]] std::pair<int64_t, int64_t> stored_bytes(size_t layer,
-                                                         std::span<const Slot> slots) const {
+  struct TokenBytes {
+    [[nodiscard]] int64_t both() const { return keys + values; }
+
+    int64_t keys;
+    int64_t values;
+  };
+
+  [[nodiscard]] TokenBytes stored_bytes(size_t layer) const {
     const LayerLayout& layout = gpu_->layers[layer];
-    const int64_t rows = std::ssize(slots) * layout.kv_heads;
-    return {rows * layout.keys.row_bytes(), layout.latent ? 0 : rows * layout.values.row_bytes()};
+    const int64_t heads = layout.kv_heads;
+    return {heads * layout.keys.row_bytes(), layout.latent ? 0 : heads * layout.values.row_bytes()};
   }
 
-  void read_to_host(size_t layer, std::span<const Slot> slots, MutableTensorView keys,
+  /// Calls `body(first, slots)` for runs of tokens that fit the memory reserved for uploads, if
+  /// each takes `token_bytes` there beside its slot.
+  template <class Body>
+  void for_each_piece(std::span<const Span> spans, int64_t token_bytes, const Body& body) const {
+    constexpr int64_t kPadding = 64;
+    const std::vector<Slot> slots = slots_of(spans);
+    const int64_t most = std::max<int64_t>(
+        1, (gpu_->upload_bytes - kPadding) / (token_bytes + int64_t{sizeof(Slot)}));
+    for (int64_t first = 0; first < std::ssize(slots); first += most) {
+      body(first, std::span(slots).subspan(first, std::min(most, std::ssize(slots) - first)));
+    }
+  }
+
+  void read_to_host(size_t layer, std::span<const Span> spans, MutableTensorView keys,
                     MutableTensorView values) {
     const LayerLayout& layout = gpu_->layers[layer];
-    const int64_t token_elements = int64_t{layout.kv_heads} * (keys.shape[2] + values.shape[2]);
-    const int64_t most = std::max<int64_t>(1, kReadElements / token_elements);
+    const int64_t token_floats = int64_t{layout.kv_heads} * (keys.shape[2] + values.shape[2]);
     std::vector<std::byte> staged;
-    for (int64_t first = 0; first < std::ssize(slots); first += most) {
-      const int64_t tokens = std::min(most, std::ssize(slots) - first);
-      const auto dense = [&](const MutableTensorView& like, std::byte* data) {
-        return MutableTensorView(data, like.dtype, {tokens, like.shape[1], like.shape[2]});
-      };
-      const auto bytes_of = [&](const MutableTensorView& like) {
-        return round_up(tokens * like.shape[1] * like.shape[2] * size_of(like.dtype), 16);
-      };
-      const int64_t key_bytes = bytes_of(keys);
-      staged.resize(key_bytes + bytes_of(values));
-      Transfer transfer(*gpu_);
-      UploadList arrays;
-      const auto place = arrays.add(slots.subspan(first, tokens));
-      const Upload upload(gpu_->uploads, arrays, transfer.stream, std::ssize(staged));
-      decode_rows({layout, upload[place], nullptr, tokens, Rows(dense(keys, upload.scratch())),
-                   Rows(dense(values, upload.scratch() + key_bytes))},
-                  transfer.stream);
-      transfer.copy(staged.data(), upload.scratch(), std::ssize(staged), cudaMemcpyDeviceToHost);
-      transfer.wait();
-      const auto deliver = [&](std::byte* data, MutableTensorView to) {
-        to.data = address(to, first);
-        to.shape[0] = tokens;
-        copy_elements(dense(to, data), to);
-      };
-      deliver(staged.data(), keys);
-      deliver(staged.data() + key_bytes, values);
-    }
+    for_each_piece(
+        spans, token_floats * int64_t{sizeof(float)},
+        [&](int64_t first, std::span<const Slot> slots) {
+          const int64_t tokens = std::ssize(slots);
+          const auto dense = [&](const MutableTensorView& like, std::byte* data) {
+            return MutableTensorView(data, like.dtype, {tokens, like.shape[1], like.shape[2]});
+          };
+          const auto bytes_of = [&](const MutableTensorView& like) {
+            return round_up(tokens * like.shape[1] * like.shape[2] * size_of(like.dtype), 16);
+          };
+          const int64_t key_bytes = bytes_of(keys);
+          staged.resize(key_bytes + bytes_of(values));
+          Transfer transfer(*gpu_);
+          UploadList arrays;
+          const auto place = arrays.add(slots);
+          const Upload upload(gpu_->uploads, arrays, transfer.stream, std::ssize(staged));
+          decode_rows({layout, upload[place], nullptr, tokens, Rows(dense(keys, upload.scratch())),
+                       Rows(dense(values, upload.scratch() + key_bytes))},
+                      transfer.stream);
+          transfer.copy(staged.data(), upload.scratch(), std::ssize(staged),
+                        cudaMemcpyDeviceToHost);
+          transfer.wait();
+          const auto deliver = [&](std::byte* data, MutableTensorView to) {
+            to.data = address(to, first);
+            to.shape[0] = tokens;
+            copy_elements(dense(to, data), to);
+          };
+          deliver(staged.data(), keys);
+          deliver(staged.data() + key_bytes, values);
+        });
   }
 
   std::unique_ptr<GpuCache> gpu_;
@@ -214,7 +242,12 @@ std::unique_ptr<Backend> make_backend(const Model& model, int64_t bytes, int dev
   check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
   require(static_cast<size_t>(bytes) <= free, "Cache: memory is ", bytes,
           " bytes, but cuda:", device, " has only ", free, " of its ", total, " free; give less");
-  return std::make_unique<CudaBackend>(model, bytes, device);
+  try {
+    return std::make_unique<CudaBackend>(model, bytes, device);
+  } catch (const GpuFull&) {
+    fail("Cache: memory is ", bytes, " bytes, which leaves too little of the ", free,
+         " that are free on cuda:", device, " for plans and partial results; give less");
+  }
 }
 
 }  // namespace pagedkv::cuda

@@ -7,6 +7,11 @@
 namespace pagedkv::cuda {
 namespace {
 
+/// A plan takes 40 bytes for each page that it reads, and about 100 for each new token.
+int64_t upload_bytes_for(int64_t memory) {
+  return std::clamp<int64_t>(memory / 64, 256 << 10, 8 << 20);
+}
+
 std::vector<Stripe> list_stripes(const Model& model, std::byte* memory) {
   std::vector<Stripe> stripes;
   for (size_t i = 0; i < model.layers.size(); ++i) {
@@ -39,8 +44,8 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
     : model(described),
       device(index),
       memory(allocate_device(bytes)),
-      page_alignment(alignment_of_pages(described)),
-      transfers(make_stream()) {
+      transfers(make_stream()),
+      upload_bytes(upload_bytes_for(bytes)) {
   std::vector<double> turns;
   std::vector<float> constants;
   for (const LayerSpec& layer : model.layers) {
@@ -67,19 +72,25 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
   initial_states = upload[initial_place];
   const double* next_turns = upload[turns_place];
   const float* next_constants = upload[constants_place];
+  const Chip chip(device);
+  int64_t part_bytes = 0;
   for (const LayerSpec& layer : model.layers) {
     const Rotation& rotation = layer.rotation;
     const RopeLayout rope{next_turns, static_cast<int32_t>(rotation.frequencies.size()),
                           static_cast<int32_t>(rotation.first), rotation.interleaved,
                           rotation.by_rank};
-    views.push_back(view_in_pages(layer, model.page_size, memory.get()));
+    KvView view = view_in_pages(layer, model.page_size, memory.get());
     if (const size_t count = layer.key_center.size(); count > 0) {
-      views.back().normalization = {next_constants, next_constants + count};
+      view.normalization = {next_constants, next_constants + count};
       next_constants += 2 * count;
     }
-    layers.emplace_back(views.back(), rope);
+    const Launcher& launcher = launchers.emplace_back(
+        layers.emplace_back(view, rope), layer.query_heads, alignment_of_pages(model), chip);
+    part_bytes = std::max(part_bytes, launcher.part_bytes(launcher.shape().reserved_parts()));
     next_turns += rope.pairs;
   }
+  parts.reserve(part_bytes);
+  uploads.reserve(UploadPool::kUploadsInFlight * upload_bytes);
 }
 
 }  // namespace pagedkv::cuda

@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "backend/cuda/attention/launcher.h"
+#include "backend/cuda/attention/part_memory.h"
 #include "backend/cuda/cache/pages.h"
 #include "backend/cuda/layout.h"
 #include "backend/cuda/runtime/api.h"
@@ -14,7 +16,9 @@
 
 namespace pagedkv::cuda {
 
-/// What all steps of a cache share. `device` must be the current GPU when it is made and destroyed.
+/// What all steps of a cache share. It allocates all that they need at the start, since the host's
+/// allocator may later hold the rest of the GPU. `device` must be the current GPU when it is made
+/// and destroyed.
 struct GpuCache {
   /// `described` outlives it.
   GpuCache(const Model& described, int64_t bytes, int index);
@@ -22,12 +26,13 @@ struct GpuCache {
   const Model& model;
   const int device;
   const DeviceMemory memory;
-  const int64_t page_alignment;  // The address of every page is a multiple of this.
-  const OwnedStream transfers;   // For copies to and from the host.
+  const OwnedStream transfers;  // For copies to and from the host.
+  const int64_t upload_bytes;   // An upload of at most this size never allocates.
   UploadPool uploads;
-  std::optional<Upload> tables;     // The layers' constants, the stripes and initial states.
-  std::vector<KvView> views;        // [layer]
-  std::vector<LayerLayout> layers;  // The same, with their rotations, for the kernels of pages.h.
+  PartMemory parts;
+  std::optional<Upload> tables;  // The layers' constants, the stripes and initial states.
+  std::vector<LayerLayout> layers;
+  std::vector<Launcher> launchers;  // [layer]
   Pages pages;
   const std::byte* initial_states = nullptr;  // Laid out like a snapshot.
   Timeline timeline;  // Last, so that all work ends before anything is freed.

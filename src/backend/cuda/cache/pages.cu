@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <numeric>
 
 #include "backend/cuda/cache/pages.h"
@@ -26,13 +25,9 @@ struct WarpRow {
   bool is_key;
 };
 
-constexpr int row_floats(const LayerLayout& layer) {
-  return std::max(layer.keys.dim, layer.values.dim);
-}
-
 Grid warp_for_each_row(const TokenRows& rows, int planes) {
   return {ceil_div(rows.tokens * rows.layer.kv_heads * planes, kWarps), kThreads,
-          kWarps * row_floats(rows.layer) * static_cast<int>(sizeof(float))};
+          kWarps * rows.layer.row_floats() * static_cast<int>(sizeof(float))};
 }
 
 __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ TokenRows rows) {
@@ -40,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   const WarpRow mine(rows, layer.planes());
   if (mine.token >= rows.tokens) return;
   const PlaneLayout& plane = mine.is_key ? layer.keys : layer.values;
-  float* row = shared_array<float>() + warp_id() * row_floats(layer);
+  float* row = shared_array<float>() + warp_id() * layer.row_floats();
   load_row(mine.is_key ? rows.keys : rows.values, mine.token, mine.head, plane.dim, row);
   if (mine.is_key) {
     rotate(layer.rope, rows.positions[mine.token], row);
@@ -54,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(const __grid_constant_
   const WarpRow mine(rows, 2);
   if (mine.token >= rows.tokens) return;
   const PlaneLayout& plane = mine.is_key ? layer.keys : layer.values;
-  float* row = shared_array<float>() + warp_id() * row_floats(layer);
+  float* row = shared_array<float>() + warp_id() * layer.row_floats();
   decode_row(plane, rows.slots[mine.token], mine.head, row);
   if (mine.is_key || layer.latent) denormalize(layer, mine.head, plane.dim, 1, row);
   store_row(row, plane.dim, 1, mine.is_key ? rows.keys : rows.values, mine.token, mine.head);

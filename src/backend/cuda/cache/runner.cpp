@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "backend/cuda/attention/attend.h"
+#include "backend/cuda/attention/workspace.h"
 
 namespace pagedkv::cuda {
 namespace {
@@ -12,15 +12,14 @@ class Runner final : public StepRunner {
  public:
   Runner(GpuCache& gpu, const StepWork& work)
       : gpu_(gpu), stream_(work.stream), tokens_(std::ssize(work.writes.positions)) {
-    Workspace& workspace = workspace_.emplace(gpu.uploads, gpu.device, stream_, gpu.page_alignment);
+    Workspace& workspace = workspace_.emplace(gpu.uploads, gpu.parts, stream_);
     positions_ = workspace.add(work.writes.positions);
     states_before_ = workspace.add(work.writes.states_before);
     states_after_ = workspace.add(work.writes.states_after);
     const auto copies = workspace.add(work.copies);
     for (const std::vector<Slot>& slots : work.writes.slots) slots_.push_back(workspace.add(slots));
     for (size_t layer = 0; layer < gpu.layers.size(); ++layer) {
-      const LayerSpec& spec = gpu.model.layers[layer];
-      workspace.prepare(gpu.layers[layer], spec.query_heads, work.attention(spec.group));
+      workspace.prepare(gpu.launchers[layer], work.attention(gpu.model.layers[layer].group));
     }
     workspace.upload();
     access_.emplace(gpu.timeline, stream_);
@@ -50,7 +49,7 @@ class Runner final : public StepRunner {
 
   void attend(size_t layer, const AttentionPlan& plan, const AttendArguments& with) override {
     const DeviceScope scope = enter("attend");
-    cuda::attend(gpu_.views[layer], gpu_.layers[layer].rope, plan, with, *workspace_);
+    workspace_->attend(gpu_.launchers[layer], plan, with);
   }
 
   void read_state(size_t state, const MutableTensorView& out) override {

@@ -57,6 +57,12 @@ std::string complaint(const Fault& fault) {
     case kSharedSlot:
       return concat(argument, " puts new tokens of request ", index, ", in its block ", column,
                     ", in the same slots as others; give each its own block");
+    case kPlanTokens:
+      return concat("the plan was refilled with ", value, " tokens, but ", argument, " had ", limit,
+                    " rows when the graph was captured; replay a larger graph");
+    case kPlanBlocks:
+      return concat("the plan was refilled with block ", value, " in ", argument,
+                    ", but the graph was captured with ", limit, " blocks");
   }
   return concat(argument, " is wrong");
 }

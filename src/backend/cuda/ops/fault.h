@@ -26,6 +26,8 @@ struct Fault {
     kRepeatedDestination,
     kSourceWritten,
     kSharedSlot,
+    kPlanTokens,
+    kPlanBlocks,
   };
 
   Kind kind{};

@@ -180,12 +180,9 @@ __global__ void __launch_bounds__(kOperatorThreads, kConverts ? 3 : 4)
   if (__syncthreads_or(in_order ? 0 : 1) != 0) return;
 
   if (block < params.searches) {
-    for (auto i = threadIdx.x; i < kSlotsPerSearch / 32; i += kOperatorThreads)
-      shared.claims[i] = 0;
-    __syncthreads();
+    const Claims claims = Claims::cleared(shared.claims, block);
     with_route(params.route, [&](const auto& route) {
-      claim_slots(route, params.rows, {shared.claims, block * kSlotsPerSearch},
-                  {params.record, params.call});
+      claim_slots(route, params.rows, claims, {params.record, params.call});
     });
     return;
   }

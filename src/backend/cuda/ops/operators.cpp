@@ -1,16 +1,14 @@
 #include "backend/cuda/operators.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
-#include <list>
-#include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "backend/cuda/ops/host_lists.h"
 #include "backend/cuda/ops/params.h"
+#include "backend/cuda/ops/state.h"
 #include "backend/cuda/ops/tiling.h"
 #include "backend/cuda/runtime/api.h"
 #include "backend/cuda/runtime/uploads.h"
@@ -23,56 +21,6 @@ namespace {
 // A move is cut finely enough to fill the GPU, and into no more CUDA blocks than balance it.
 constexpr int64_t kLeastBlocksPerProcessor = 8;
 constexpr int64_t kMostBlocksPerProcessor = 32;
-
-/// What the operators keep for one GPU.
-struct OperatorState {
-  int64_t processors = 0;
-  PinnedMemory memory;
-  FaultRecord* record = nullptr;
-  UploadPool uploads;
-};
-
-struct OperatorStates {
-  std::mutex mutex;
-  std::map<int, OperatorState> by_index;
-};
-
-OperatorStates& operator_states() {
-  static auto* const all = new OperatorStates;  // Never destroyed, since CUDA may shut down first.
-  return *all;
-}
-
-void check_not_captured(std::string_view call, Stream stream, std::string_view remedy) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &capture), "examine the stream");
-  require(capture == cudaStreamCaptureStatusNone, call,
-          ": the stream is being captured into a CUDA graph; ", remedy);
-}
-
-/// `device` is the current one.
-OperatorState& state_for(std::string_view call, int device, Stream stream) {
-  const std::scoped_lock lock(operator_states().mutex);
-  OperatorState& gpu = operator_states().by_index[device];
-  if (gpu.record == nullptr) {
-    check_not_captured(call, stream, "call the operator once before capturing it");
-    gpu.processors = attribute(cudaDevAttrMultiProcessorCount, device);
-    gpu.memory = allocate_pinned(sizeof(FaultRecord));
-    gpu.record = new (gpu.memory.get()) FaultRecord;
-  }
-  return gpu;
-}
-
-void report_fault(int device) {
-  const std::scoped_lock lock(operator_states().mutex);
-  const auto found = operator_states().by_index.find(device);
-  if (found == operator_states().by_index.end() || found->second.record == nullptr) return;
-  FaultRecord& record = *found->second.record;
-  const std::atomic_ref state(record.state);
-  if (state.load(std::memory_order_acquire) != FaultRecord::kFull) return;
-  const std::string message = describe(record.call, record.fault);
-  state.store(FaultRecord::kEmpty, std::memory_order_release);
-  throw InvalidArgument(message);
-}
 
 /// What the host needs to know of a route.
 struct RouteSummary {
@@ -104,40 +52,17 @@ RouteSummary summarise(PlaneRoute& route) {
   return {{&route.requests.cached, &route.requests.all}, moved_rows(route.requests)};
 }
 
-/// Sends the lists and scales that lie on the host, and points them at their copies.
-class HostLists {
- public:
-  void add(IndexList& list) {
-    if (list.on_gpu || list.data == nullptr) return;
-    const auto [rows, columns] = list.shape;
-    std::vector<int64_t>& entries = packed_.emplace_back();
-    entries.reserve(static_cast<size_t>(rows * columns));
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) entries.push_back(list(i, j));
-    }
-    list = {.name = list.name, .shape = list.shape, .strides = {columns, 1}};
-    if (!entries.empty()) indexes_.emplace_back(&list, arrays_.add(entries));
+/// Counted from the `data` of a view that is not empty.
+std::pair<int64_t, int64_t> first_and_last_byte(const TensorView& view) {
+  const int64_t size = size_of(view.dtype);
+  int64_t low = 0;
+  int64_t high = size - 1;
+  for (size_t i = 0; i < view.rank; ++i) {
+    const int64_t reach = (view.shape[i] - 1) * view.strides[i] * size;
+    (reach < 0 ? low : high) += reach;
   }
-
-  void add(MovePart& part) {
-    if (part.scales.size() > 1) scales_.emplace_back(&part.gpu_scales, arrays_.add(part.scales));
-  }
-
-  void send(std::string_view call, OperatorState& gpu, Stream stream) {
-    if (indexes_.empty() && scales_.empty()) return;
-    check_not_captured(call, stream, "pass indexes, lengths and scales as tensors on the GPU");
-    const Upload& upload = upload_.emplace(gpu.uploads, arrays_, stream);
-    for (const auto& [list, place] : indexes_) list->data = upload[place];
-    for (const auto& [list, place] : scales_) *list = {.data = upload[place], .stride = 1};
-  }
-
- private:
-  std::list<std::vector<int64_t>> packed_;
-  std::vector<std::pair<IndexList*, UploadOffset<int64_t>>> indexes_;
-  std::vector<std::pair<ScaleList*, UploadOffset<float>>> scales_;
-  UploadList arrays_;
-  std::optional<Upload> upload_;
-};
+  return {low, high};
+}
 
 }  // namespace
 
@@ -159,13 +84,7 @@ void synchronize_operators(int device, Stream stream) {
 void* pinned_address(const TensorView& view, int device) {
   const DeviceScope scope(device);
   const auto* data = static_cast<const std::byte*>(view.data);
-  const int64_t size = size_of(view.dtype);
-  int64_t low = 0;
-  int64_t high = size - 1;
-  for (size_t i = 0; i < view.rank; ++i) {
-    const int64_t reach = (view.shape[i] - 1) * view.strides[i] * size;
-    (reach < 0 ? low : high) += reach;
-  }
+  const auto [low, high] = first_and_last_byte(view);
   const auto mapped = [&](int64_t offset) -> std::byte* {
     cudaPointerAttributes found{};
     check(cudaPointerGetAttributes(&found, data + offset), "examine host memory");
@@ -174,6 +93,24 @@ void* pinned_address(const TensorView& view, int device) {
   };
   std::byte* first = mapped(low);
   return first != nullptr && mapped(high) == first + (high - low) ? first - low : nullptr;
+}
+
+TensorView download(std::string_view call, const TensorView& view, std::vector<std::byte>& bytes,
+                    Stream stream) {
+  TensorView copy = view.on(Device());
+  if (element_count(view) == 0) return copy;
+  const DeviceScope scope(view.device.index);
+  check_not_captured(call, stream, "plan outside the graph");
+  const auto [low, high] = first_and_last_byte(view);
+  bytes.resize(high + 1 - low);
+  check(cudaMemcpyAsync(bytes.data(), static_cast<const std::byte*>(view.data) + low, bytes.size(),
+                        cudaMemcpyDeviceToHost, stream),
+        "copy a tensor to the host");
+  const cudaError_t waited = cudaStreamSynchronize(stream);
+  if (waited != cudaSuccess) clear_error(cudaDeviceSynchronize());  // `bytes` are about to go.
+  check(waited, "run earlier work");
+  copy.data = bytes.data() - low;
+  return copy;
 }
 
 void run_move(std::string_view call, std::span<MovePart> parts, const Route& route, int device,
@@ -190,7 +127,7 @@ void run_move(std::string_view call, std::span<MovePart> parts, const Route& rou
   for (IndexList* list : shape.lists) {
     if (list != nullptr) lists.add(*list);
   }
-  for (MovePart& part : parts) lists.add(part);
+  for (MovePart& part : parts) lists.add(part.scales, part.gpu_scales);
   lists.send(call, gpu, stream);
 
   params.rows = shape.rows;

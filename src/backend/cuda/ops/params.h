@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cuda/layout.h"
 #include "backend/cuda/ops/fault.h"
 #include "pagedkv/device.h"
 #include "plan/ops/move.h"
@@ -65,6 +66,19 @@ struct MoveParams {
 static_assert(sizeof(MoveParams) <= 4096, "the most that every driver passes to a kernel");
 
 void launch_move(const MoveParams& params, int64_t tile_blocks, Stream stream);
+
+/// Tokens to encode in a layer's formats. The grid's first `searches` blocks are as in a move.
+struct WriteParams {
+  LayerLayout layer;
+  SlotRoute route;
+  Rows keys;
+  Rows values;
+  const char* call = nullptr;
+  FaultRecord* record = nullptr;
+  int64_t searches = 0;
+};
+
+void launch_write(const WriteParams& params, Stream stream);
 
 template <class Byte>
 struct StateLayout {

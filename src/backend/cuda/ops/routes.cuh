@@ -11,26 +11,9 @@
 #include <cstdint>
 
 #include "backend/cuda/ops/params.h"
+#include "backend/cuda/ops/reporter.cuh"
 
 namespace pagedkv::cuda {
-
-/// Reports a fault. Many threads find the same one, so most of them get a null `record`.
-struct Reporter {
-  FaultRecord* record;
-  const char* call;
-
-  /// Gives false, for the caller to return.
-  __device__ __forceinline__ bool operator()(const Fault& fault) const {
-    if (record != nullptr && atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kTaken) ==
-                                 FaultRecord::kEmpty) {
-      record->call = call;
-      record->fault = fault;
-      __threadfence_system();
-      atomicExch(&record->state, FaultRecord::kFull);
-    }
-    return false;
-  }
-};
 
 struct RowEnds {
   RowPlace from;
@@ -43,6 +26,13 @@ struct RowEnds {
 struct Claims {
   unsigned* bits;
   int64_t first;
+
+  /// The whole block calls it, with shared memory. It is the `search`th block that searches.
+  __device__ __forceinline__ static Claims cleared(unsigned* bits, int64_t search) {
+    for (auto i = threadIdx.x; i < kSlotsPerSearch / 32; i += kOperatorThreads) bits[i] = 0;
+    __syncthreads();
+    return {bits, search * kSlotsPerSearch};
+  }
 
   /// Marks `count` slots, and returns whether none of them was marked before.
   __device__ __forceinline__ bool take(int64_t slot, int64_t count = 1) const {

@@ -60,9 +60,7 @@ void check_usable(std::string_view call, int device) {
 void check_stream(std::string_view call, cudaStream_t stream) {
   require(stream != cudaStreamPerThread, call,
           ": the stream is cudaStreamPerThread, which differs between threads; create a stream");
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &capture), "examine the stream");
-  require(capture == cudaStreamCaptureStatusNone, call,
+  require(!is_captured(stream), call,
           ": the stream is being captured into a CUDA graph; call pagedkv outside the graph");
 }
 
@@ -98,7 +96,14 @@ DeviceScope::~DeviceScope() {
 
 DeviceMemory allocate_device(int64_t bytes) {
   void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes), concat("allocate ", bytes, " bytes on the GPU"));
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    clear_error(status);
+    fail<GpuFull>("CUDA failed to allocate ", bytes,
+                  " bytes on the GPU, which is full; free some, ",
+                  "as torch.cuda.empty_cache() does");
+  }
+  check(status, "allocate memory");
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 
@@ -126,6 +131,19 @@ bool is_done(const Event& event) {
   if (status != cudaErrorNotReady) check(status, "run earlier work");
   clear_error(status);
   return status == cudaSuccess;
+}
+
+bool record_or_wait(cudaEvent_t event, cudaStream_t stream) noexcept {
+  const cudaError_t status = cudaEventRecord(event, stream);
+  clear_error(status);
+  if (status != cudaSuccess) clear_error(cudaDeviceSynchronize());
+  return status == cudaSuccess;
+}
+
+bool is_captured(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "examine the stream");
+  return capture != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace pagedkv::cuda

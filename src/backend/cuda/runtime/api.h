@@ -9,7 +9,15 @@
 #include <new>
 #include <string_view>
 
+#include "pagedkv/error.h"
+
 namespace pagedkv::cuda {
+
+/// What `allocate_device` throws when the GPU has no room.
+class GpuFull : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Errors: Error, with CUDA's own words, unless `status` is success.
 void check(cudaError_t status, std::string_view what);
@@ -69,5 +77,10 @@ Event make_event();
 OwnedStream make_stream();  ///< One that never waits for the default stream.
 
 bool is_done(const Event& event);
+
+/// For destructors. If `event` cannot be recorded, it waits for the GPU instead and returns false.
+bool record_or_wait(cudaEvent_t event, cudaStream_t stream) noexcept;
+
+bool is_captured(cudaStream_t stream);
 
 }  // namespace pagedkv::cuda

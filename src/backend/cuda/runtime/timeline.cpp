@@ -16,12 +16,10 @@ Timeline::Access::Access(Timeline& timeline, cudaStream_t stream)
 }
 
 Timeline::Access::~Access() {
-  const cudaError_t status = cudaEventRecord(end_->get(), stream_);
-  clear_error(status);
-  if (status != cudaSuccess) clear_error(cudaDeviceSynchronize());
+  const bool recorded = record_or_wait(end_->get(), stream_);
   const std::scoped_lock lock(timeline_.mutex_);
   --timeline_.open_;
-  if (status != cudaSuccess) return;
+  if (!recorded) return;
   std::erase_if(timeline_.ends_,
                 [&](const auto& end) { return std::ranges::count(awaited_, end); });
   timeline_.ends_.push_back(end_);

@@ -3,80 +3,104 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/check.h"
+
 namespace pagedkv::cuda {
-namespace {
 
-// How far the host may run ahead of the GPU before it waits, which bounds the pool's memory.
-constexpr size_t kMaxInFlight = 64;
-constexpr int64_t kLeastBytes = 16 << 10;
-
-/// Allocating can stall the GPU, so a plan that grows by a little must not need it each time.
-int64_t with_room(int64_t bytes) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max(bytes, kLeastBytes))));
+void UploadPool::reserve(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  arenas_.emplace_front(bytes).reserved = true;
 }
-
-}  // namespace
 
 void UploadPool::trim() {
   const std::scoped_lock lock(mutex_);
-  released_.remove_if([](const Buffer& buffer) { return is_done(buffer.released); });
+  reclaim();
+  arenas_.remove_if([](const Arena& arena) { return !arena.reserved && arena.taken.empty(); });
 }
 
-std::list<UploadPool::Buffer> UploadPool::take(int64_t host_bytes, int64_t device_bytes) {
-  std::list<Buffer> taken;
-  {
-    const std::scoped_lock lock(mutex_);
-    auto found = std::ranges::find_if(released_, [&](const Buffer& buffer) {
-      return buffer.host_bytes >= host_bytes && buffer.device_bytes >= device_bytes &&
-             is_done(buffer.released);
+/// Stops at the first region whose work is not done, so that a call costs few queries.
+void UploadPool::reclaim() {
+  while (!released_.empty() && is_done(released_.front().released)) {
+    released_.front().arena->taken.erase(released_.front().start);
+    spare_.splice(spare_.end(), released_, released_.begin());
+  }
+}
+
+/// Takes the first gap that is large enough, if there is one.
+bool UploadPool::place(Region& region, int64_t bytes) {
+  for (Arena& arena : arenas_) {
+    int64_t gap = 0;
+    for (const auto& [start, end] : arena.taken) {
+      if (start - gap >= bytes) break;
+      gap = end;
+    }
+    if (arena.bytes - gap < bytes) continue;
+    arena.taken.emplace(gap, gap + bytes);
+    region.arena = &arena;
+    region.start = gap;
+    return true;
+  }
+  return false;
+}
+
+std::list<UploadPool::Region> UploadPool::take(int64_t bytes) {
+  bytes = round_up(std::max<int64_t>(bytes, 1), UploadList::kAlignment);
+  std::unique_lock lock(mutex_);
+  reclaim();
+  std::list<Region> taken;
+  if (spare_.empty()) spare_.emplace_back();
+  taken.splice(taken.end(), spare_, spare_.begin());
+  while (!place(taken.front(), bytes)) {
+    const auto oldest = std::ranges::find_if(released_, [&](const Region& region) {
+      return region.arena->bytes >= kUploadsInFlight * bytes;
     });
-    // Freeing a buffer waits for the GPU, so one that is too small is replaced only in a full pool.
-    if (found == released_.end() && released_.size() >= kMaxInFlight) found = released_.begin();
-    if (found != released_.end()) taken.splice(taken.end(), released_, found);
-  }
-  if (taken.empty()) {
-    taken.emplace_back().released = make_event();
-  } else if (!is_done(taken.front().released)) {
-    check(cudaEventSynchronize(taken.front().released.get()), "run earlier work");
-  }
-  Buffer& buffer = taken.front();
-  if (buffer.host_bytes < host_bytes) {
-    buffer.host.reset();
-    buffer.host = allocate_pinned(buffer.host_bytes = with_room(host_bytes));
-  }
-  if (buffer.device_bytes < device_bytes) {
-    buffer.device.reset();
-    buffer.device = allocate_device(buffer.device_bytes = with_room(device_bytes));
+    if (oldest == released_.end()) {
+      const auto wanted = static_cast<uint64_t>(std::max(kUploadsInFlight * bytes, kLeastArena));
+      arenas_.emplace_back(static_cast<int64_t>(std::bit_ceil(wanted)));
+      continue;
+    }
+    std::list<Region> awaited;
+    awaited.splice(awaited.end(), released_, oldest);
+    lock.unlock();
+    const cudaError_t status = cudaEventSynchronize(awaited.front().released.get());
+    lock.lock();
+    if (status == cudaSuccess) awaited.front().arena->taken.erase(awaited.front().start);
+    std::list<Region>& home = status == cudaSuccess ? spare_ : released_;
+    home.splice(home.begin(), awaited);
+    check(status, "run earlier work");
   }
   return taken;
 }
 
+// Once it has delegated, the destructor gives the region back even if a copy fails.
 Upload::Upload(UploadPool& pool, const UploadList& arrays, cudaStream_t stream,
                int64_t scratch_bytes)
-    : pool_(pool),
-      stream_(stream),
-      sent_(arrays.bytes_),
-      buffer_(pool.take(sent_, sent_ + scratch_bytes)) {
-  if (sent_ == 0) return;
-  const UploadPool::Buffer& buffer = buffer_.front();
+    : Upload(pool, stream, arrays.bytes_, arrays.bytes_ + scratch_bytes) {
+  std::byte* host = region_.front().arena->host.get() + region_.front().start;
+  const auto send = [&](void* to, int64_t offset, size_t bytes) {
+    if (bytes == 0) return;
+    check(cudaMemcpyAsync(to, host + offset, bytes, cudaMemcpyHostToDevice, stream),
+          "upload a plan");
+  };
+  bool uses_region = false;
   for (const UploadList::Array& array : arrays.arrays_) {
-    std::ranges::copy(array.bytes, buffer.host.get() + array.offset);
+    std::ranges::copy(array.bytes, host + array.offset);
+    if (array.to != nullptr) send(array.to, array.offset, array.bytes.size());
+    uses_region |= array.to == nullptr;
   }
-  check(cudaMemcpyAsync(buffer.device.get(), buffer.host.get(), sent_, cudaMemcpyHostToDevice,
-                        stream),
-        "upload a plan");
+  if (uses_region) send(device(), 0, sent_);
 }
 
 Upload::~Upload() {
-  const cudaError_t status = cudaEventRecord(buffer_.front().released.get(), stream_);
-  if (status != cudaSuccess) {
-    // Without the event nothing would tell when the buffer is idle, so wait and then free it.
-    clear_error(status);
-    clear_error(cudaDeviceSynchronize());
-    return;
-  }
+  record_or_wait(region_.front().released.get(), stream_);
   const std::scoped_lock lock(pool_.mutex_);
-  pool_.released_.splice(pool_.released_.end(), buffer_);
+  pool_.released_.splice(pool_.released_.end(), region_);
+}
+
+void upload_now(UploadPool& pool, const UploadList& arrays) {
+  const OwnedStream stream = make_stream();
+  const Upload upload(pool, arrays, stream.get());
+  check(cudaStreamSynchronize(stream.get()), "upload a plan");
 }
 
 }  // namespace pagedkv::cuda
