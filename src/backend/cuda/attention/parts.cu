@@ -15,10 +15,10 @@ __device__ __forceinline__ void report_faults(const AttentionCall& call) {
   const Round& round = *call.round;
   const Reporter report{given.record, given.name};
   if (threadIdx.x == 0 && round.tokens > given.tokens) {
-    report({Fault::Kind::kPlanTokens, "q", 0, round.tokens, given.tokens});
+    report({Fault::Kind::kPlanTokens, given.name, 0, round.tokens, given.tokens});
   }
   if (threadIdx.x == 0 && round.pages > given.pages) {
-    report({Fault::Kind::kPlanBlocks, "block_tables", 0, round.pages - 1, given.pages});
+    report({Fault::Kind::kPlanBlocks, given.name, 0, round.pages - 1, given.pages});
   }
   const auto check = [&](const ScaleList& scales) {
     const int count = scales.stride != 0 ? call.shape.kv_heads : 1;

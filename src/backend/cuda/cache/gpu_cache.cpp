@@ -90,7 +90,7 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
     next_turns += rope.pairs;
   }
   parts.reserve(part_bytes);
-  uploads.reserve(UploadPool::kUploadsInFlight * upload_bytes);
+  uploads.reserve(upload_bytes);
 }
 
 }  // namespace pagedkv::cuda

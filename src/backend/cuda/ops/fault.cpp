@@ -9,7 +9,8 @@ namespace {
 
 std::string complaint(const Fault& fault) {
   using enum Fault::Kind;
-  const auto& [kind, argument, index, value, limit, column] = fault;
+  const auto& [kind, name, index, value, limit, column] = fault;
+  const char* argument = name.text;
   const std::string entry = concat(argument, "[", index, "]");
   switch (kind) {
     case kSlot:
@@ -58,11 +59,11 @@ std::string complaint(const Fault& fault) {
       return concat(argument, " puts new tokens of request ", index, ", in its block ", column,
                     ", in the same slots as others; give each its own block");
     case kPlanTokens:
-      return concat("the plan was refilled with ", value, " tokens, but ", argument, " had ", limit,
+      return concat("the plan was refilled with ", value, " tokens, but q had ", limit,
                     " rows when the graph was captured; replay a larger graph");
     case kPlanBlocks:
-      return concat("the plan was refilled with block ", value, " in ", argument,
-                    ", but the graph was captured with ", limit, " blocks");
+      return concat("the plan was refilled with block ", value,
+                    " in block_tables, but the graph was captured with ", limit, " blocks");
   }
   return concat(argument, " is wrong");
 }

@@ -1,10 +1,23 @@
 // How a kernel tells the host of bad input.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <string>
+#include <type_traits>
 
 namespace pagedkv::cuda {
+
+/// A name that the host has passed to a kernel, and will read back. It cannot be made of a literal,
+/// since one in a kernel's code lies in the GPU's memory.
+struct HostText {
+  HostText() = default;
+  template <std::same_as<const char*> Pointer>
+  constexpr HostText(const Pointer& passed) : text(passed) {}
+
+  const char* text = nullptr;
+};
+static_assert(!std::is_convertible_v<decltype("name"), HostText>);
 
 struct Fault {
   enum class Kind : uint8_t {
@@ -31,7 +44,7 @@ struct Fault {
   };
 
   Kind kind{};
-  const char* argument = nullptr;  ///< The host's address of a literal.
+  HostText argument;
   int64_t index = 0;
   int64_t value = 0;  ///< For a scale, its bits.
   int64_t limit = 0;

@@ -6,10 +6,20 @@
 #include "base/check.h"
 
 namespace pagedkv::cuda {
+namespace {
 
-void UploadPool::reserve(int64_t bytes) {
+constexpr int64_t kLeastArena = 1 << 20;
+
+/// The size of an arena in which such uploads let the host run a few steps ahead of the GPU.
+int64_t room_for(int64_t upload_bytes) {
+  return upload_bytes + 3 * std::min<int64_t>(upload_bytes, 8 << 20);
+}
+
+}  // namespace
+
+void UploadPool::reserve(int64_t upload_bytes) {
   const std::scoped_lock lock(mutex_);
-  arenas_.emplace_front(bytes).reserved = true;
+  arenas_.emplace_front(room_for(upload_bytes)).reserved = true;
 }
 
 void UploadPool::trim() {
@@ -51,11 +61,10 @@ std::list<UploadPool::Region> UploadPool::take(int64_t bytes) {
   if (spare_.empty()) spare_.emplace_back();
   taken.splice(taken.end(), spare_, spare_.begin());
   while (!place(taken.front(), bytes)) {
-    const auto oldest = std::ranges::find_if(released_, [&](const Region& region) {
-      return region.arena->bytes >= kUploadsInFlight * bytes;
-    });
+    const auto oldest = std::ranges::find_if(
+        released_, [&](const Region& region) { return region.arena->bytes >= room_for(bytes); });
     if (oldest == released_.end()) {
-      const auto wanted = static_cast<uint64_t>(std::max(kUploadsInFlight * bytes, kLeastArena));
+      const auto wanted = static_cast<uint64_t>(std::max(room_for(bytes), kLeastArena));
       arenas_.emplace_back(static_cast<int64_t>(std::bit_ceil(wanted)));
       continue;
     }

@@ -51,13 +51,9 @@ class UploadList {
 /// Threads: calls may overlap.
 class UploadPool {
  public:
-  /// An upload waits for room in an arena that is this many times its size, where there is one.
-  /// Otherwise it allocates one.
-  static constexpr int64_t kUploadsInFlight = 4;
-  static constexpr int64_t kLeastArena = 1 << 20;
-
-  /// Allocates an arena that lasts as long as the pool.
-  void reserve(int64_t bytes);
+  /// Allocates an arena that lasts as long as the pool. An upload of at most `upload_bytes` then
+  /// waits for room there rather than allocate, unless uploads that are still alive fill it.
+  void reserve(int64_t upload_bytes);
   /// Frees the other arenas that no work uses.
   void trim();
 
