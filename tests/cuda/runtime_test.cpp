@@ -113,11 +113,11 @@ TEST_F(Runtime, ACacheWorksOnOnceTheRestOfTheGpuIsTaken) {
 }
 
 TEST_F(Runtime, AnUploadWaitsForRoomRatherThanAllocate) {
-  Cache cache({.layers = {{1, 1, 8, Format::kFloat16}}, .memory = kMiB, .device = "cuda:0"});
+  Cache cache({.layers = {{1, 1, 8, Format::kFloat16}}, .memory = 128 * kMiB, .device = "cuda:0"});
   Sequence sequence = cache.sequence();
   const size_t before = free_bytes();
   const int64_t waits = counters().synchronisations;
-  for (int i = 0; i < 40; ++i) cache.step(std::array{Append{&sequence, 1500}}).abort();
+  for (int i = 0; i < 8; ++i) cache.step(std::array{Append{&sequence, 15000}}).abort();
   EXPECT_EQ(free_bytes(), before);
   EXPECT_GT(counters().synchronisations, waits);
 }

@@ -139,6 +139,11 @@ TEST_F(Graphs, ReplayRightlyAfterEachRefillWithTheBitsOfADirectCall) {
   }
 }
 
+TEST_F(Graphs, TakeMoreJobsThanTokensWherePrefixesAreShared) {
+  replay(capture(4), {{200}, {200, 1, 12}, {200, 1, 8}, {200, 1, 4}});
+  EXPECT_TRUE(engine_.is_right());
+}
+
 TEST_F(Graphs, ARefillWaitsForTheReplayBeforeIt) {
   const Graph graph = capture();
   replay(graph, long_context());
@@ -151,8 +156,8 @@ TEST_F(Graphs, ARefillWaitsForTheReplayBeforeIt) {
 
 TEST_F(Graphs, AHiddenValueThatIsNotFiniteStaysHidden) {
   const Graph graph = capture();
-  engine_.prepare({{0, 9}});
-  engine_.set_new_value(8, NAN);
+  engine_.prepare({{40, 7}, {30, 7}, {0, 9}});
+  engine_.set_new_value(22, NAN);
   engine_.refill(plan());
   graph.launch();
   EXPECT_TRUE(engine_.is_right());
