@@ -52,13 +52,14 @@ TEST_F(Attention, APlanServesAStreamThatHasNotWaitedForItsUpload) {
 
 TEST_F(Attention, WorkOutlivesItsPlanAndAPlanItsStream) {
   engine_.prepare(long_context());
+  Engine other;
+  other.prepare({{3}});
+  must(cudaDeviceSynchronize());
   {
     const ops::AttentionPlan plan = engine_.plan();
     engine_.enqueue(plan, Engine::kRows, Engine::kBlocks, independent_stream().get());
   }
   // This one would take the memory of the first plan, if that passed for idle.
-  Engine other;
-  other.prepare({{3}});
   other.enqueue(other.plan());
   EXPECT_TRUE(other.is_right());
   must(cudaDeviceSynchronize());

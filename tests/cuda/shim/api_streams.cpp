@@ -112,7 +112,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return call([&](RuntimeState& state) {
     if (state.forbids_unsafe_call()) return cudaErrorStreamCaptureUnsupported;
     Event& asked = state.event(event);
-    if (!asked.mark.is_reached() && ++asked.queries == kQueriesUntilDone) asked.mark.reach();
+    // An event with nothing to wait for is done at once, so memory that it guards is reused early.
+    if (!asked.mark.follows_work() || ++asked.queries == kQueriesUntilDone) asked.mark.reach();
     return asked.mark.is_reached() ? cudaSuccess : cudaErrorNotReady;
   });
 }

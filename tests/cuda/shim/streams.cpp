@@ -14,6 +14,15 @@ StreamPosition end_of(const std::shared_ptr<Queue>& queue) {
 
 bool StreamPosition::is_reached() const { return queue == nullptr || queue->finished >= count; }
 
+bool StreamPosition::follows_work() const {
+  if (is_reached()) return false;
+  return std::any_of(queue->tasks.begin(), queue->tasks.begin() + (count - queue->finished),
+                     [](const Queue::Task& task) {
+                       return task.run ||
+                              std::ranges::any_of(task.after, &StreamPosition::follows_work);
+                     });
+}
+
 void StreamPosition::reach() const {
   while (!is_reached()) {
     const Queue::Task task = std::move(queue->tasks.front());

@@ -18,6 +18,8 @@ struct StreamPosition {
   int64_t count = 0;
 
   [[nodiscard]] bool is_reached() const;
+  /// Whether anything but events and waits is left before it.
+  [[nodiscard]] bool follows_work() const;
   void reach() const;
 };
 
