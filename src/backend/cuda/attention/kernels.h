@@ -93,7 +93,7 @@ void launch_wide_attention(const TensorCall& tensor, int64_t blocks, cudaStream_
 template <Operands kOperands>
 void launch_warpgroup_attention(const TensorCall& tensor, int64_t blocks, cudaStream_t stream);
 
-inline constexpr int kMergeWarps = 16;  // In a block.
+inline constexpr int kMergeWarps = 16;  // The most in a block.
 inline constexpr int kPartsPerWarp = 4;
 
 /// How many warps share the partial results of one row.
@@ -101,7 +101,7 @@ constexpr int warps_per_merge(const Round& round) {
   return std::clamp((round.most_parts + kPartsPerWarp - 1) / kPartsPerWarp, 1, int{kMergeWarps});
 }
 
-/// It also reports the call's faults.
-void launch_part_merge(const AttentionCall& call, int64_t blocks, cudaStream_t stream);
+/// A block has at least the round's `warps_per_merge`. The kernel also reports the call's faults.
+void launch_part_merge(const AttentionCall& call, int64_t blocks, int warps, cudaStream_t stream);
 
 }  // namespace pagedkv::cuda

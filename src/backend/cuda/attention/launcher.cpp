@@ -7,7 +7,7 @@
 namespace pagedkv::cuda {
 namespace {
 
-// A multiprocessor has the threads for this many blocks of the merge.
+// A multiprocessor has the threads for this many of the largest blocks of the merge.
 constexpr int64_t kMergeBlocks = 4;
 
 /// Tensor cores round queries and weights to 16 bits, so they serve only 16-bit calls. Their
@@ -82,8 +82,8 @@ void Launcher::launch(const Round& round, const ScheduleOnGpu& schedule,
   launch_grids({.wide = round.first_narrow_block - round.first_wide_block,
                 .narrow = round.stop_block - round.first_narrow_block,
                 .redo = round.hides_keys ? round.stop_block - round.first_wide_block : 0,
-                .merge = std::max<int64_t>(
-                    ceil_div(merged_rows, kMergeWarps / warps_per_merge(round)), checks_scales),
+                .merge = std::max<int64_t>(merged_rows, checks_scales ? 1 : 0),
+                .merge_warps = warps_per_merge(round),
                 .most_rows = round.most_rows},
                schedule, with, from_operator, stream);
 }
@@ -135,7 +135,7 @@ void Launcher::launch_grids(Grids grids, const ScheduleOnGpu& schedule, const At
   }
   launch_plain_attention(call, with.alibi_slopes ? Rows(*with.alibi_slopes) : Rows(), plain_blocks,
                          grids.most_rows, stream);
-  launch_part_merge(call, grids.merge, stream);
+  launch_part_merge(call, grids.merge, grids.merge_warps, stream);
 }
 
 }  // namespace pagedkv::cuda

@@ -48,6 +48,7 @@ class Launcher {
     int64_t narrow = 0;
     int64_t redo = 0;
     int64_t merge = 0;
+    int merge_warps = kMergeWarps;
     int most_rows = 0;
   };
 

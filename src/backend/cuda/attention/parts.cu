@@ -22,7 +22,7 @@ __device__ __forceinline__ void report_faults(const AttentionCall& call) {
   }
   const auto check = [&](const ScaleList& scales) {
     const int count = scales.stride != 0 ? call.shape.kv_heads : 1;
-    for (auto head = static_cast<int>(threadIdx.x); head < count; head += kMergeWarps * kWarp) {
+    for (int head = lane_id(); head < count; head += kWarp) {
       if (const float scale = head_scale(scales, head); !(scale > 0 && scale <= FLT_MAX)) {
         report({Fault::Kind::kScale, scales.name, head, __float_as_uint(scale)});
       }
@@ -66,13 +66,13 @@ __device__ __forceinline__ float sum_parts(const AttentionCall& call, Merge merg
 /// holds has no parts, and gets its result here too.
 __global__ void __launch_bounds__(kMergeWarps* kWarp)
     merge_parts_kernel(const __grid_constant__ AttentionCall call) {
-  if (blockIdx.x == 0) report_faults(call);
+  if (blockIdx.x == 0 && warp_id() == 0) report_faults(call);
   if (!call.fits()) return;
   const Round round = *call.round;
   const int heads = call.shape.query_heads();
   const int floats = static_cast<int>(AttentionCall::part_floats(call.layer));
   const int warps = warps_per_merge(round);
-  const int64_t block_rows = kMergeWarps / warps;
+  const int64_t block_rows = blockDim.x / kWarp / warps;
   const int64_t rows = int64_t{round.merges} * heads;
   float* sums = shared_array<float>() + warp_id() * floats;
   for (int64_t first = blockIdx.x * block_rows; first < rows; first += gridDim.x * block_rows) {
@@ -95,10 +95,10 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
 
 }  // namespace
 
-void launch_part_merge(const AttentionCall& call, int64_t blocks, cudaStream_t stream) {
-  const int64_t floats = kMergeWarps * AttentionCall::part_floats(call.layer);
-  launch(merge_parts_kernel,
-         {blocks, kMergeWarps * kWarp, static_cast<int>(floats * sizeof(float))}, stream, call);
+void launch_part_merge(const AttentionCall& call, int64_t blocks, int warps, cudaStream_t stream) {
+  const int64_t floats = warps * AttentionCall::part_floats(call.layer);
+  launch(merge_parts_kernel, {blocks, warps * kWarp, static_cast<int>(floats * sizeof(float))},
+         stream, call);
 }
 
 }  // namespace pagedkv::cuda
