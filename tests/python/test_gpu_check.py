@@ -1,6 +1,8 @@
 """What scripts/gpu-check concludes, in a copy of the scripts with stand-ins for every tool."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif(not shutil.which("timeout"), reason="needs GNU coreutils")
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("timeout") and shutil.which("flock")), reason="needs timeout and flock"
+)
 
 STAGES = ("build", "tests", "sanitizer", "python", "models", "bench")
 MODULE = "python/pagedkv/_core.so"
@@ -51,7 +55,10 @@ def check(tmp_path):
         wheel.writestr("transformers/__init__.py", "PreTrainedModel = None")
 
     def run(*arguments, seconds=570, tools=(), cwd=None):
-        """The status, and each stage's outcome with the last line as "==", or else the error."""
+        """The status, and each stage's outcome with the last line as "==", or else the error.
+
+        The summary's remarks on a stage are further lines of its outcome.
+        """
         for name, body in (TOOLS | dict(tools)).items():
             (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
             (tmp_path / "bin" / name).chmod(0o755)
@@ -63,7 +70,7 @@ def check(tmp_path):
             capture_output=True,
             text=True,
         )
-        rows = done.stdout.partition("Stand-in\n")[2].splitlines()
+        rows = re.split(r"\n(?! )", done.stdout.partition("Stand-in\n")[2])[:-1]
         outcomes = {row.split()[0]: row.partition(" s  ")[2] or row[3:] for row in rows}
         return done.returncode, outcomes or done.stderr
 
@@ -206,6 +213,58 @@ def test_a_sanitizer_that_cannot_attach_is_skipped(check):
     status, outcomes = check(tools={"compute-sanitizer": "echo Device not supported; exit 1"})
     assert status == 2
     assert "memory accesses and barriers go unchecked" in outcomes["sanitizer"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "line", "stage", "excused"),
+    [
+        ("python3", "SKIPPED [3] test_models.py:9: could not import 'PIL'", "models", False),
+        ("python3", "SKIPPED [1] test_steps.py:165: needs two GPUs", "python", True),
+        ("python3", "SKIPPED [2] conftest.py:53: only for the emulation", "models", True),
+        ("ctest", "3: [  SKIPPED ] 2 tests.", "tests", False),
+    ],
+)
+def test_skipped_tests_are_listed_and_are_no_pass(check, tool, line, stage, excused):
+    body = f'{TOOLS[tool]}\ncase $1 in -m | --test-dir) echo "{line}"; esac'
+    status, outcomes = check(stage, tools={tool: body})
+    assert status == (0 if excused else 2)
+    outcome = "passed" if excused else "SKIPPED: some of its tests did not run"
+    assert outcomes[stage] == f"{outcome}\n    {line}"
+
+
+def test_the_summary_repeats_the_end_of_the_benchmarks_verdict(check):
+    lines = [f"Skipped peer {number}: absent" for number in range(10)] + ["3 of 9 targets met."]
+    python = "[ $1 != -m ] || printf '%s\\n' 'A table' " + shlex.join(lines)
+    status, outcomes = check("bench", tools={"python3": python})
+    assert status == 0
+    assert outcomes["bench"].split("\n    ") == ["passed", "(3 more in the log)", *lines[3:]]
+
+
+def test_memcheck_covers_attention_and_graphs(check, tmp_path):
+    assert check("sanitizer", tools={"compute-sanitizer": f'echo "$*"; {ONE_PASSED}'})[0] == 0
+    log = (tmp_path / "build-gpu/sanitizer.log").read_text()
+    assert {"Attention", "Graphs"} <= {*re.findall(r"memcheck .*operators_gpu .*=(\w+)\.\*", log)}
+
+
+def test_the_tests_overlap_and_the_benchmark_runs_alone(check):
+    # Each of the three waits until all have begun.
+    meet = "touch begun.$$; until [ $(ls begun.* | wc -l) = 3 ]; do sleep 0.01; done; touch done.$$"
+    alone = "[ $(ls done.* | wc -l) = 3 ] && [ ! -e sanitized ]"
+    tools = {
+        "ctest": f"{meet}; {TOOLS['ctest']}",
+        "python3": f'case "$2" in pytest) {meet} ;; bench.gpu) {alone} ;; esac',
+        "compute-sanitizer": f"touch sanitized; {ONE_PASSED}",
+    }
+    assert check(tools=tools, seconds=60)[0] == 0
+
+
+def test_a_test_that_hangs_leaves_later_stages_their_time(check):
+    # CTest ends when it is interrupted. Its child does not, and holds the GPU's lock.
+    hang = "flock gpu sh -c 'trap \"\" INT; sleep 60' >/dev/null 2>&1 & wait"
+    tools = {"ctest": hang, "python3": '[ "$2" != bench.gpu ] || flock gpu true'}
+    status, outcomes = check("tests", "bench", seconds=6, tools=tools)
+    assert (status, outcomes["=="]) == (1, "FAILED: tests")
+    assert outcomes["tests"] == "OUT OF TIME. To go on: scripts/gpu-check tests"
 
 
 def test_running_out_of_time_is_no_pass(check):
