@@ -23,6 +23,7 @@ from pagedkv import ops
 # None means one block for each request. Packed blocks are as large as the pages of a `Cache`.
 _BLOCK_SIZES = {"NHD": 16, "HND": 16, "x-split": 16, "dense": None, "packed": 32}
 _POOL_ALIGNMENT = 4096
+_KV_CACHE_DTYPES = {"float8_e4m3": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 
 
 def load(threads: int) -> str:
@@ -30,27 +31,38 @@ def load(threads: int) -> str:
     return pagedkv.__version__
 
 
-def _caches(layout: str, dtype: torch.dtype, case: Case, blocks: int, size: int) -> list[Tensor]:
-    heads, dim, x = case.kv_heads, case.head_dim, 16 // dtype.itemsize
+def _caches(
+    layout: str, zeros: Callable[..., Tensor], case: Case, blocks: int, size: int
+) -> list[Tensor]:
+    heads, dim, x = case.kv_heads, case.head_dim, 16 // zeros(0).itemsize
     if layout == "x-split":
-        shapes = (blocks, heads, dim // x, size, x), (blocks, heads, dim, size)
-        return [torch.zeros(shape, dtype=dtype) for shape in shapes]
+        return [zeros(blocks, heads, dim // x, size, x), zeros(blocks, heads, dim, size)]
     if layout == "HND":
-        return [torch.zeros(blocks, heads, size, dim, dtype=dtype).swapaxes(1, 2) for _ in "kv"]
-    return [torch.zeros(blocks, size, heads, dim, dtype=dtype) for _ in "kv"]
+        return [zeros(blocks, heads, size, dim).swapaxes(1, 2) for _ in "kv"]
+    return [zeros(blocks, size, heads, dim) for _ in "kv"]
 
 
 def _aligned_copy(pool: Tensor) -> Tensor:
     """The manual asks this of a packed pool, and torch aligns only to 64 bytes."""
-    room = torch.empty(pool.numel() + _POOL_ALIGNMENT, dtype=torch.uint8)
+    room = pool.new_empty(pool.numel() + _POOL_ALIGNMENT)
     start = -room.data_ptr() % _POOL_ALIGNMENT
     return room[start : start + pool.numel()].view(pool.shape).copy_(pool)
 
 
 class Engine:
-    """Each layer of a rotation has blocks of its own, and all have the same tables."""
+    """Each layer of a rotation has blocks of its own, and all have the same tables.
 
-    def __init__(self, storage: str, data: Data, rotation: Rotation) -> None:
+    `dtype` is that of queries and outputs, and of the keys and values that get converted.
+    """
+
+    def __init__(
+        self,
+        storage: str,
+        data: Data,
+        rotation: Rotation,
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self._format, self._layout = storage.split()
         self._data, self._depth = data, rotation.depth
         case = data.case
@@ -62,34 +74,43 @@ class Engine:
         self._lengths = np.array(case.lengths)
         every = (self._tables[:, :, None] * size + np.arange(size)).reshape(len(tables), -1)
         slots = [row[:length] for row, length in zip(every, case.lengths, strict=True)]
-        self._slots = np.concatenate([row[-case.new :] for row in slots])
-        self._q = torch.from_numpy(data.q)
-        self.out = torch.zeros(*data.q.shape[:2], case.value_dim)
+        self._slots: Array | Tensor = np.concatenate([row[-case.new :] for row in slots])
+        self._q = torch.from_numpy(data.q).to(device, dtype)
+        self.out = self._q.new_zeros(*data.q.shape[:2], case.value_dim)
 
         packed = self._layout == "packed"
-        dtype = torch.float32 if packed else getattr(torch, self._format)
-        pool = torch.from_numpy(data.pool).to(dtype)
+        self._kv_cache_dtype = _KV_CACHE_DTYPES.get(self._format, "auto")
+        stored = torch.uint8
+        if not packed and self._kv_cache_dtype == "auto":
+            dtype = stored = getattr(torch, self._format)
+        pool = torch.from_numpy(data.pool).to(device, dtype)
         self._k, self._v = (
-            torch.from_numpy(data.new_tokens(rows)).to(dtype) for rows in (data.keys, data.values)
+            torch.from_numpy(data.new_tokens(rows)).to(device, dtype)
+            for rows in (data.keys, data.values)
         )
+        zeros = functools.partial(torch.zeros, dtype=stored, device=device)
         first = (
-            [torch.zeros(blocks, ops.packed_bytes(self._layer, size), dtype=torch.uint8)]
+            [zeros(blocks, ops.packed_bytes(self._layer, size))]
             if packed
-            else _caches(self._layout, dtype, case, blocks, size)
+            else _caches(self._layout, zeros, case, blocks, size)
         )
         # The new tokens are left out, so a side that does not write them is wrong.
         for keys, values, row in zip(data.keys, data.values, slots, strict=True):
             self._write(first, pool[keys], pool[values], row[: -case.new])
-        copy = _aligned_copy if packed else torch.clone
-        self._layers = [[copy(t) for t in first] for _ in range(rotation.layers)]
+        self._layers = self._make_layers(first, rotation, _aligned_copy if packed else torch.clone)
 
-    def _write(self, caches: list[Tensor], k: Tensor, v: Tensor, slots: Array) -> None:
+    def _make_layers(
+        self, first: list[Tensor], rotation: Rotation, copy: Callable[[Tensor], Tensor]
+    ) -> list[list[Tensor]]:
+        return [[copy(t) for t in first] for _ in range(rotation.layers)]
+
+    def _write(self, caches: list[Tensor], k: Tensor, v: Tensor, slots: Array | Tensor) -> None:
         if self._layout == "packed":
             ops.write_packed(self._layer, k, v, caches[0], slots)
         elif self._layout == "x-split":
-            ops.reshape_and_cache(k, v, caches[0], caches[1], slots)
+            ops.reshape_and_cache(k, v, caches[0], caches[1], slots, self._kv_cache_dtype)
         else:
-            ops.reshape_and_cache_flash(k, v, caches[0], caches[1], slots)
+            ops.reshape_and_cache_flash(k, v, caches[0], caches[1], slots, self._kv_cache_dtype)
 
     def plan(self) -> ops.AttentionPlan:
         tables = self._starts, self._lengths, self._tables
@@ -101,7 +122,10 @@ class Engine:
         if self._layout == "packed":
             ops.packed_attention(plan, self._layer, self._q, caches[0], out=self.out)
         else:
-            ops.paged_attention(plan, self._q, caches[0], caches[1], out=self.out)
+            keys, values = caches
+            ops.paged_attention(
+                plan, self._q, keys, values, kv_cache_dtype=self._kv_cache_dtype, out=self.out
+            )
 
     def run(self) -> None:
         for first in range(0, len(self._layers), self._depth):

@@ -1,9 +1,11 @@
 """Measures pagedkv on the first GPU, beside PyTorch, FlashInfer and a copy; see docs/cuda.md.
 
-The exit status is 1 if a side failed or gave a wrong answer. A missed target is only shown.
+The exit status is 1 if a side failed or gave a wrong answer, or if a case was not reached. A missed
+target is only shown.
 """
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -16,6 +18,12 @@ from bench.session import OURS, Options, Session
 
 _COPY_BYTES = 1 << 30
 _SAMPLE_SECONDS = 0.01
+
+
+def _interrupt_once(*_: object) -> None:
+    """`timeout` signals twice, and the second must not cut the report short."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def main() -> int:
@@ -33,6 +41,7 @@ def main() -> int:
     results.cpu = torch.cuda.get_device_name(0)
     results.versions = {OURS: ours.load(0), "torch": torch.__version__}
     device = Device("cuda:0", _COPY_BYTES, _SAMPLE_SECONDS)
+    signal.signal(signal.SIGINT, _interrupt_once)
     suites.run(session, device, lambda: results.save(arguments.json))
     if not (results.timings or results.failures):
         parser.error("the patterns match no case; bench/gpu/suites.py lists them")

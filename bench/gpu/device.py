@@ -1,4 +1,4 @@
-"""The GPU under test: waiting for it, timing it, and a plain copy to compare with."""
+"""The GPU under test: waiting for it, timing it, graphs, and a plain copy to compare with."""
 
 import functools
 import math
@@ -27,6 +27,24 @@ class Device:
     def wait(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize(self.name)
+
+    def has_faulted(self) -> bool:
+        """After a kernel's fault, CUDA fails every call until the process ends."""
+        try:
+            self.wait()
+        except RuntimeError:
+            return True
+        return False
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Does `work` once to warm it up, and returns what replays it as a CUDA graph."""
+        work()
+        if not self.is_gpu:
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph.replay
 
     def seconds(self, work: Callable[[], object], calls: int = 1) -> float:
         """For each of `calls` in a row, until the device is done. Time on the host counts too."""

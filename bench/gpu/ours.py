@@ -1,4 +1,4 @@
-"""pagedkv as a side: whole steps on torch's tensors, over shuffled pages."""
+"""A `Cache` as a side: whole steps on torch's tensors, over shuffled pages."""
 
 import functools
 import random
@@ -19,8 +19,13 @@ _PAGE = 32
 _ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def _dtype(format: str) -> torch.dtype:
+def model_dtype(format: str) -> torch.dtype:
+    """The type of queries, new tokens and outputs with which `format` runs on tensor cores."""
     return torch.bfloat16 if format == "bfloat16" else torch.float16
+
+
+def tolerance(format: str) -> float:
+    return max(TOLERANCE[format], _ROUNDING[model_dtype(format)])
 
 
 class _Stack:
@@ -29,7 +34,7 @@ class _Stack:
     def __init__(self, device: str, format: str, data: Data, rotation: Rotation) -> None:
         case = data.case
         self._rotation, self._new = rotation, case.new
-        self._inputs = inputs = Inputs(data, _dtype(format), device)
+        self._inputs = inputs = Inputs(data, model_dtype(format), device)
         self._k, self._v = inputs.new_tokens()
         self._out = inputs.q.new_zeros(*inputs.q.shape[:2], case.value_dim)
         token_bytes = case.kv_bytes(ours.bits_per_value(case, format)) / case.stored_tokens
@@ -88,6 +93,5 @@ def _build(device: str, format: str, data: Data, rotation: Rotation) -> Runner:
 
 
 def way(device: str, case: Case, format: str) -> Way:
-    tolerance = max(TOLERANCE[format], _ROUNDING[_dtype(format)])
     build = functools.partial(_build, device, format)
-    return Way(format, ours.bits_per_value(case, format), build, tolerance)
+    return Way(format, ours.bits_per_value(case, format), build, tolerance(format))

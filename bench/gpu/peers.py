@@ -15,7 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.case import Case, Data, Rotation
-from bench.gpu.tensors import Inputs, to_array
+from bench.gpu.tensors import Inputs, make_layers, to_array
 from bench.side import Runner, Way
 
 _PAGE = 32
@@ -25,8 +25,8 @@ _WORKSPACE_BYTES = 256 << 20
 def _runner(
     attend: Callable[[Tensor, Tensor], Tensor], k: Tensor, v: Tensor, rotation: Rotation
 ) -> tuple[Callable[[], None], Callable[[], Tensor]]:
-    """A pass over layers that each have a copy of `k` and `v`, and its last output."""
-    layers = [(k.clone(), v.clone()) for _ in range(rotation.depth)] * rotation.steps
+    """A pass over layers that have copies of `k` and `v`, and its last output."""
+    layers = make_layers([k, v], rotation)
     out = torch.empty(0)
 
     def run() -> None:

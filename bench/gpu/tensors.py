@@ -1,14 +1,31 @@
 """A case's inputs as torch's tensors on a device, and outputs back as arrays."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from bench.case import Array, Data
+from bench.case import Array, Data, Rotation
+
+_ROTATED_BYTES = 1 << 30  # Twenty times an H100's cache.
 
 
 def to_array(tensor: Tensor) -> Array:
     return np.asarray(tensor.float().cpu().numpy())
+
+
+def make_layers(
+    first: list[Tensor], rotation: Rotation, copy: Callable[[Tensor], Tensor] = torch.clone
+) -> list[list[Tensor]]:
+    """The tensors of each layer of each step.
+
+    Copies recur once the GPU's cache has long lost them, so that a whole race fits in memory.
+    """
+    count = min(rotation.depth, math.ceil(_ROTATED_BYTES / sum(t.nbytes for t in first)))
+    copies = [[copy(tensor) for tensor in first] for _ in range(count)]
+    return [copies[layer % count] for layer in range(rotation.depth)] * rotation.steps
 
 
 class Inputs:
