@@ -59,6 +59,7 @@ class PAGEDKV_API AttentionPlan {
   /// GPU it enqueues the change, after which captured calls replay with the new batch. If that has
   /// more tokens or higher blocks than their tensors, they write nothing: see `synchronize`.
   /// Errors: InvalidArgument if the plan has no `max_tokens`, or the batch exceeds its capacity.
+  ///         Error if CUDA fails, after which the plan must be refilled before it is used.
   void refill(const TensorView& query_starts, const TensorView& kv_lengths,
               const TensorView& block_tables, const RefillOptions& options = {});
 

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 
@@ -26,6 +27,13 @@ class ExpectTensorCores {
   ~ExpectTensorCores() {}  // Without this, its instances would be unused variables.
 #endif
 };
+
+inline size_t free_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  must(cudaMemGetInfo(&free, &total));
+  return free;
+}
 
 using OwnedStream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 

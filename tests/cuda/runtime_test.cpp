@@ -19,13 +19,6 @@ class Runtime : public testing::Test {
   }
 };
 
-size_t free_bytes() {
-  size_t free = 0;
-  size_t total = 0;
-  must(cudaMemGetInfo(&free, &total));
-  return free;
-}
-
 std::string refusal(const CacheOptions& options) {
   try {
     const Cache cache(options);

@@ -212,6 +212,19 @@ TEST_F(Graphs, TakeMoreBlocksThanARealGpuRunsAtOnce) {
   EXPECT_TRUE(engine_.is_right());
 }
 #else
+TEST_F(Graphs, TheLargestRefillTakesNothingOfTheGpu) {
+  constexpr int64_t kBlocks = 100'000;
+  ops::AttentionPlan large = engine_.plan({.max_tokens = 1, .max_blocks = kBlocks});
+  engine_.enqueue(large);
+  const Ints starts{0, 1};
+  const Ints length{kBlocks * Engine::kBlockSize};
+  const Ints table(kBlocks);
+  const size_t before = free_bytes();
+  large.refill({starts.data(), DType::kInt64, {2}}, {length.data(), DType::kInt64, {1}},
+               {table.data(), DType::kInt64, {1, kBlocks}}, {.stream = engine_.stream.get()});
+  EXPECT_EQ(free_bytes(), before);
+}
+
 TEST_F(Graphs, OnceWarmNeitherAllocateNorWait) {
   const Graph graph = capture();
   for (int turn = 0; turn < 2; ++turn) {

@@ -8,9 +8,9 @@ using namespace pagedkv::emulator;
 namespace {
 
 template <class Handle>
-cudaError_t add_graph(RuntimeState& state, Graph graph, Handle* handle) {
+cudaError_t add_graph(RuntimeState& state, const Graph& graph, Handle* handle) {
   *handle = reinterpret_cast<Handle>(++state.handles);
-  state.graphs[*handle] = std::move(graph);
+  state.graphs[*handle] = graph;
   return cudaSuccess;
 }
 
@@ -39,7 +39,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
     const auto ended = state.captures.extract(stream);
     if (ended.empty()) return cudaErrorIllegalState;
     if (ended.mapped().invalidated) return cudaErrorStreamCaptureInvalidated;
-    return add_graph(state, std::move(ended.mapped().graph), pGraph);
+    return add_graph(state, ended.mapped().graph, pGraph);
   });
 }
 

@@ -34,7 +34,7 @@ class OperatorPlan final : public GpuPlan {
                std::optional<PlanCapacity> capacity)
       : gpu_(gpu), device_(device), chip_(device) {
     if (capacity) {
-      fixed_.emplace(gpu.uploads, *capacity, plan);
+      fixed_.emplace(gpu.staging, *capacity, plan);
     } else {
       turns_.emplace();
       workspace_.emplace(gpu.uploads, gpu.parts, gpu.releases.get());

@@ -31,7 +31,7 @@ const float* OperatorState::constants(std::span<const float> values) {
     DeviceMemory copy = allocate_device(std::ssize(bytes));
     UploadList arrays;
     arrays.add(values, copy.get());
-    upload_now(uploads, arrays);
+    upload_now(staging, arrays);
     found = constants_.emplace(bytes, std::move(copy)).first;
   }
   return reinterpret_cast<const float*>(found->second.get());

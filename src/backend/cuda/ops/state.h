@@ -29,6 +29,7 @@ class OperatorState {
   FaultRecord* const record = new (memory.get()) FaultRecord;
   const OwnedStream releases = make_stream();  // It stands in for streams that may be gone.
   UploadPool uploads;
+  UploadPool staging{UploadPool::Memory::kPinned};
   PartMemory parts;
 
  private:

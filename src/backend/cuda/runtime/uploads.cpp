@@ -19,7 +19,7 @@ int64_t room_for(int64_t upload_bytes) {
 
 void UploadPool::reserve(int64_t upload_bytes) {
   const std::scoped_lock lock(mutex_);
-  arenas_.emplace_front(room_for(upload_bytes)).reserved = true;
+  arenas_.emplace_front(room_for(upload_bytes), memory_).reserved = true;
 }
 
 void UploadPool::trim() {
@@ -65,7 +65,7 @@ std::list<UploadPool::Region> UploadPool::take(int64_t bytes) {
         released_, [&](const Region& region) { return region.arena->bytes >= room_for(bytes); });
     if (oldest == released_.end()) {
       const auto wanted = static_cast<uint64_t>(std::max(room_for(bytes), kLeastArena));
-      arenas_.emplace_back(static_cast<int64_t>(std::bit_ceil(wanted)));
+      arenas_.emplace_back(static_cast<int64_t>(std::bit_ceil(wanted)), memory_);
       continue;
     }
     std::list<Region> awaited;

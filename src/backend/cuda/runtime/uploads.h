@@ -51,6 +51,11 @@ class UploadList {
 /// Threads: calls may overlap.
 class UploadPool {
  public:
+  /// Arrays that each have a place of their own on the GPU need only the pinned memory.
+  enum class Memory : uint8_t { kPinnedAndDevice, kPinned };
+
+  explicit UploadPool(Memory memory = Memory::kPinnedAndDevice) : memory_(memory) {}
+
   /// Allocates an arena that lasts as long as the pool. An upload of at most `upload_bytes` then
   /// waits for room there rather than allocate, unless uploads that are still alive fill it.
   void reserve(int64_t upload_bytes);
@@ -61,8 +66,10 @@ class UploadPool {
   friend class Upload;
 
   struct Arena {
-    explicit Arena(int64_t size)
-        : host(allocate_pinned(size)), device(allocate_device(size)), bytes(size) {}
+    Arena(int64_t size, Memory memory)
+        : host(allocate_pinned(size)),
+          device(memory == Memory::kPinned ? nullptr : allocate_device(size)),
+          bytes(size) {}
 
     PinnedMemory host;
     DeviceMemory device;
@@ -82,6 +89,7 @@ class UploadPool {
   bool place(Region& region, int64_t bytes);
   void reclaim();
 
+  Memory memory_;
   std::mutex mutex_;
   std::list<Arena> arenas_;
   std::list<Region> released_;  // Their work may not be done yet. The oldest is first.
