@@ -87,8 +87,7 @@ template <>
 struct Codec<Format::kFloat8E4M3> : Float8Codec<__NV_E4M3> {
   __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-    const auto pair = static_cast<uint16_t>(__byte_perm(word, 0, 0x3120) >> 16 * i);
-    return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    return ptx::widen_e4m3(__byte_perm(word, 0, 0x3120), i);
 #else
     // Older chips have no such instruction, and CUDA's stand-in has a loop for each code. With its
     // exponent and fraction in those of a float16, a code is worth 2^-8 of its value. Only NaN has

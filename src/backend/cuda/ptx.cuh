@@ -101,6 +101,17 @@ __device__ __forceinline__ uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t 
   return result;
 }
 
+/// cvt.f16x2.e4m3x2 of the two codes in one `half` of `word`, which needs sm_89. CUDA's function
+/// for it takes a shift more for the upper half.
+__device__ __forceinline__ uint32_t widen_e4m3(uint32_t word, int half) {
+  uint32_t pairs[2];
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(word));
+  return pairs[half];
+}
+
 /// Gives `x`, but keeps the compiler from working out what follows from it ahead of a loop. That
 /// would save a few instructions, and take registers that the kernels cannot spare.
 __device__ __forceinline__ int unhoisted(int x) {
@@ -134,16 +145,19 @@ __device__ __forceinline__ float exp2(float x) {
 /// wgmma.m64n64k16 starts `sums` = a x b, plus `sums` if `adds`. A warp holds its 16 rows of `a`,
 /// and of eight matrices of `sums`, as it would for mma. `b` lies in shared memory in rows of 128
 /// bytes with the 128-byte swizzle. It is K-major, with a row for each of its 64 columns, or if
-/// `kTransposed` MN-major, with a row for each of its 16 rows.
+/// `kTransposed` MN-major, with a row for each of its 16 rows. It begins `offset` bytes into
+/// `tile`.
 template <class T, bool kTransposed>
 __device__ __forceinline__ void start_product(float (*sums)[4], const uint32_t (&a)[4],
-                                              const void* b, bool adds) {
+                                              const void* tile, int offset, bool adds) {
   // The first three fields count units of 16 bytes. The leading offset would step to the next 64
   // columns, so it is unused at this size.
-  constexpr uint64_t kLeadingOffset = uint64_t{1} << 16;
+  constexpr uint32_t kLeadingOffset = 1 << 16;
   constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  const uint64_t descriptor = shared_address(b) / 16 | kLeadingOffset | kEightRows | kSwizzle128;
+  // With `offset` added last, all products on a tile share the rest of this work.
+  const uint32_t low = shared_address(tile) / 16 + kLeadingOffset + offset / 16;
+  const uint64_t descriptor = low | kEightRows | kSwizzle128;
   if constexpr (std::is_same_v<T, __half>) {
     PAGEDKV_WGMMA("f16");
   } else {

@@ -73,6 +73,11 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0 ? 1 : 0; }
 inline int __all_sync(unsigned mask, int vote) { return 1 - __any_sync(mask, vote == 0 ? 1 : 0); }
 
+inline unsigned __reduce_or_sync(unsigned mask, unsigned bits) {
+  for (int gap = 1; gap < 32; gap *= 2) bits |= __shfl_xor_sync(mask, bits, gap);
+  return bits;
+}
+
 // As on a GPU, atomics order nothing else.
 template <class T>
 T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {

@@ -9,8 +9,16 @@
 namespace pagedkv::cuda {
 
 struct KeyPlace {
+  /// The codes of slot 0. Factors without a sign save half of the multiplications, here and below.
+  [[nodiscard]] __device__ const std::byte* head(const PlaneLayout& plane, int kv_head) const {
+    return plane.codes(page, static_cast<uint32_t>(ptx::unhoisted(kv_head)), 0);
+  }
+  [[nodiscard]] __device__ const std::byte* codes(const PlaneLayout& plane,
+                                                  const std::byte* head) const {
+    return head + static_cast<uint32_t>(slot) * plane.slot_stride;
+  }
   [[nodiscard]] __device__ const std::byte* codes(const PlaneLayout& plane, int kv_head) const {
-    return plane.codes(page, ptx::unhoisted(kv_head), slot);
+    return codes(plane, head(plane, kv_head));
   }
 
   SpanKey key;
@@ -31,16 +39,18 @@ class KeyFinder {
   /// least and must not decrease between calls. A key past the end stands for the last one.
   __device__ __forceinline__ KeyPlace find(int key) {
     key = min(key, rows_.keys - 1);
+    const int least = from_lane(key, 0);
+    const auto count_passed = [&] { return __popc(__ballot_sync(kAllLanes, stop_ <= least)); };
     while (__any_sync(kAllLanes, key >= from_lane(stop_, kWarp - 1)) != 0) {
-      const int passed = __popc(__ballot_sync(kAllLanes, stop_ <= from_lane(key, 0)));
+      const int passed = count_passed();
       first_ += passed;
       load(from_lane(stop_, passed - 1));
     }
-    int lane = 0;
-#pragma unroll
-    for (int step = kWarp / 2; step > 0; step /= 2) {
-      if (from_lane(stop_, lane + step - 1) <= key) lane += step;
-    }
+    // Bit i says that a span ends with key `least` + i. A job has no empty span, so no two spans
+    // share a bit.
+    const auto last = static_cast<uint32_t>(stop_ - 1 - least);
+    const uint32_t ends = __reduce_or_sync(kAllLanes, last < kWarp ? 1U << last : 0);
+    const int lane = count_passed() + __popc(ends & ~(~0U << (key - least)));
     const int index = key - from_lane(origin_, lane);
     return {{first_ + lane, index}, from_lane(page_, lane), from_lane(slot_, lane) + index};
   }

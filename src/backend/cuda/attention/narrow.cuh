@@ -22,43 +22,52 @@ class NarrowWarp {
   static constexpr int kKeys = NarrowLayout::kKeys;
   using Softmax = WarpSoftmax<kOperands, kKeys, kChannels>;
 
-  /// The rows of a tile in one codec's format.
-  template <class AnyCodec>
-  struct TileRows : Strided<NarrowLayout::row_stride(kChannels, 16 / AnyCodec::kPerHalf)> {
-    static constexpr int kChunks = kChannels / 8 / AnyCodec::kPerHalf;
+  /// The rows of a tile in a format with this `Codec::kPerHalf`.
+  template <int kPerHalf>
+  struct TileRows : Strided<NarrowLayout::row_stride(kChannels, 16 / kPerHalf)> {
+    static constexpr int kChunks = kChannels / 8 / kPerHalf;
 
     /// The channel in a column of the 8 x 8 matrices that widening makes of a row's chunks.
     __device__ __forceinline__ static int channel(int matrix, int column) {
-      constexpr int kPerHalf = AnyCodec::kPerHalf;
       return (matrix / kPerHalf * 8 + column) * kPerHalf + matrix % kPerHalf;
     }
   };
 
  public:
   __device__ NarrowWarp(const TensorCall& tensor, const BlockRows& rows)
-      : tensor_(tensor), rows_(rows), one_side_(rows.count() <= 8), finder_(tensor.call, rows) {}
+      : tensor_(tensor),
+        rows_(rows),
+        warp_(from_lane(warp_id(), 0)),
+        slice_(warp_ - stream()),
+        one_side_(rows.count() <= 8),
+        finder_(tensor.call, rows) {}
 
-  [[nodiscard]] __device__ int stream() const { return layout().slices == 1 ? warp_id() : 0; }
+  [[nodiscard]] __device__ int stream() const { return layout().slices == 1 ? warp_ : 0; }
 
   /// Starts to copy the tile that begins at `first_key`, if there is one.
   __device__ __forceinline__ void copy(int first_key, int stage) {
     const int keys = rows_.keys - first_key;
     if (keys <= 0) return;
     const KeyPlace place = finder_.find(first_key + lane_id());
+    const bool in_runs = RowCopier<kKeys>::in_runs(place, keys);
     const auto copy_plane = [&](const PlaneLayout& plane, int to) {
-      const std::byte* codes = place.codes(plane, rows_.kv_head);
-      with_tile_codec<kOperands>(plane, [&]<class AnyCodec>(AnyCodec) {
-        using Tile = TileRows<AnyCodec>;
-        const int before = slice() * Tile::kChunks * kChunk;
+      const std::byte* head = place.head(plane, rows_.kv_head);
+      const std::byte* codes = place.codes(plane, head);
+      with_codes_per_half<kOperands>(codes_per_half<kOperands>(plane), [&](auto per_half) {
+        using Tile = TileRows<decltype(per_half)::value>;
+        const int before = slice_ * Tile::kChunks * kChunk;
         using Copier = RowCopier<kKeys, std::min(int{Tile::kChunks}, int{kLineChunks})>;
-        Copier::template copy<Tile, Tile::kChunks>(codes + before, keys, plane.code_bytes - before,
-                                                   to, 0);
+        Copier::template copy<Tile, Tile::kChunks>(
+            {codes + before, keys, plane.code_bytes - before, in_runs, plane.slot_stride}, to, 0);
       });
+      return head;
     };
-    copy_plane(layer().keys, header(stage) + layout().stage_keys);
-    if (!layer().latent) copy_plane(layer().values, header(stage) + layout().stage_values);
-    fill_header<kOperands, kKeys>(layer(), rows_.kv_head, place, lane_id() < keys, lane_id(),
-                                  header(stage));
+    const std::byte* key_head = copy_plane(layer().keys, header(stage) + layout().stage_keys);
+    const std::byte* value_head =
+        layer().latent ? key_head
+                       : copy_plane(layer().values, header(stage) + layout().stage_values);
+    fill_header<kOperands, kKeys>(layer(), {key_head, value_head}, place, lane_id() < keys,
+                                  lane_id(), header(stage));
   }
 
   __device__ __forceinline__ void take_queries(const QueryTile<kOperands>& tile) {
@@ -67,8 +76,9 @@ class NarrowWarp {
 #pragma unroll
       for (int i = 0; i < kChannels / 4; ++i) {
         const auto element = [&](int column) -> uint32_t {
-          return *tile.element(lane_id() / 4 + i % 2 * 8,
-                               slice() * kChannels + TileRows<AnyCodec>::channel(i / 2, column));
+          return *tile.element(
+              lane_id() / 4 + i % 2 * 8,
+              slice_ * kChannels + TileRows<AnyCodec::kPerHalf>::channel(i / 2, column));
         };
         queries_[i / 4][i % 4] = element(first_column()) | element(first_column() + 1) << 16;
       }
@@ -97,24 +107,23 @@ class NarrowWarp {
 
   __device__ __forceinline__ void store(float* results) const {
     with_tile_codec<kOperands>(layer().values, [&]<class AnyCodec>(AnyCodec) {
-      softmax_.store(
-          results, layout().queries.dim, slice() * kChannels,
-          [](int matrix, int column) { return TileRows<AnyCodec>::channel(matrix, column); });
+      softmax_.store(results, layout().queries.dim, slice_ * kChannels, [](int matrix, int column) {
+        return TileRows<AnyCodec::kPerHalf>::channel(matrix, column);
+      });
     });
   }
 
  private:
   [[nodiscard]] __device__ const NarrowLayout& layout() const { return tensor_.variant.narrow; }
   [[nodiscard]] __device__ const LayerLayout& layer() const { return tensor_.call.layer; }
-  [[nodiscard]] __device__ int slice() const { return warp_id() - stream(); }
   [[nodiscard]] __device__ int header(int stage) const {
-    return (stage * layout().warps() + warp_id()) * layout().stage_bytes;
+    return (stage * layout().warps() + warp_) * layout().stage_bytes;
   }
 
   template <class AnyCodec>
   __device__ __forceinline__ void multiply_keys(AnyCodec codec, int keys,
                                                 typename Softmax::Scores& scores) const {
-    using Tile = TileRows<AnyCodec>;
+    using Tile = TileRows<AnyCodec::kPerHalf>;
     constexpr int kPerHalf = AnyCodec::kPerHalf;
     keys += Tile::at(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
 #pragma unroll
@@ -135,7 +144,7 @@ class NarrowWarp {
     }
   }
 
-  /// Each warp has multiplied its own channels. All of them add up the results in the same order.
+  /// Each warp has multiplied its own channels. One warp adds up each matrix of scores for all.
   __device__ __forceinline__ void sum_slices(typename Softmax::Scores& scores) const {
     const auto partial = [&](int slice, int matrix) -> float4& {
       return shared_array<float4>(
@@ -144,27 +153,34 @@ class NarrowWarp {
     __syncthreads();  // After this, no warp still reads those of the previous tile.
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
-      partial(warp_id(), i) = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
-      scores[i][0] = scores[i][1] = scores[i][2] = scores[i][3] = 0;
+      partial(slice_, i) = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
     }
     __syncthreads();
 #pragma unroll 1
-    for (int slice = 0; slice < layout().slices; ++slice) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 8; ++i) {
+    for (int i = slice_; i < kKeys / 8; i += layout().slices) {
+      float4 sum = partial(0, i);
+#pragma unroll 1
+      for (int slice = 1; slice < layout().slices; ++slice) {
         const float4 four = partial(slice, i);
-        scores[i][0] += four.x;
-        scores[i][1] += four.y;
-        scores[i][2] += four.z;
-        scores[i][3] += four.w;
+        sum = {sum.x + four.x, sum.y + four.y, sum.z + four.z, sum.w + four.w};
       }
+      partial(0, i) = sum;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      const float4 four = partial(0, i);
+      scores[i][0] = four.x;
+      scores[i][1] = four.y;
+      scores[i][2] = four.z;
+      scores[i][3] = four.w;
     }
   }
 
   template <class AnyCodec>
   __device__ __forceinline__ void multiply_values(AnyCodec codec, int values,
                                                   const typename Softmax::Weights& weights) {
-    using Tile = TileRows<AnyCodec>;
+    using Tile = TileRows<AnyCodec::kPerHalf>;
     constexpr int kPerHalf = AnyCodec::kPerHalf;
     values += Tile::at(lane_id() % 16, lane_id() / 16);
 #pragma unroll
@@ -186,6 +202,9 @@ class NarrowWarp {
 
   const TensorCall& tensor_;
   const BlockRows& rows_;
+  // After a shuffle, the compiler knows that all lanes take the same branches.
+  int warp_;
+  int slice_;
   bool one_side_;
   KeyFinder finder_;
   uint32_t queries_[kChannels / 16][4];

@@ -46,6 +46,11 @@ class WarpSoftmax {
     float zeros = 0;  // The weighted zero points of this lane's columns.
   };
 
+  /// Those of a lane's two columns, which one instruction loads.
+  struct alignas(kChunk) AffinePair {
+    Affine of[2];
+  };
+
  public:
   using Scores = float[kKeys / 8][4];
   using Weights = uint32_t[kKeys / 16][4];
@@ -64,13 +69,13 @@ class WarpSoftmax {
   template <int kSides = 2>
   __device__ __forceinline__ void weigh(const TensorCall& tensor, const BlockRows& rows,
                                         int first_key, int header, Scores& scores) {
-    const Affine* affines = shared_array<Affine>(header + TileHeader::kAffines) + first_column();
+    const auto* affines = shared_array<AffinePair>(header + TileHeader::kAffines) + lane_id() % 4;
     // It uses `__fmul_rn` for the reason that `RegisterScores::multiply` gives.
     for_each_score<kSides>(scores, [&](float& score, int side, int key) {
       const QueryScale& query = rows_[side].query;
       score = __fmul_rn(score, query.unit);
       if constexpr (kCoded) {
-        const Affine affine = centred(affines[key], tensor.key_centre);
+        const Affine affine = centred(affines, key, tensor.key_centre);
         score = fmaf(score, affine.scale, fmaf(query.sum, affine.zero, query.offset));
       }
     });
@@ -84,7 +89,7 @@ class WarpSoftmax {
       }
     }
     exponentiate<kSides>(scores);
-    if constexpr (kCoded) scale_weights<kSides>(affines + kKeys, tensor.value_centre, scores);
+    if constexpr (kCoded) scale_weights<kSides>(affines + kKeys / 2, tensor.value_centre, scores);
   }
 
   /// Brings the sums in line with the last weights, and rounds those for the tensor cores.
@@ -189,8 +194,11 @@ class WarpSoftmax {
     for (int i = 0; i < kChannels / 2; ++i) action(sums[i / 4][i % 4], i % 4 / 2);
   }
 
-  /// The `Affine` for codes from which `centre` has been subtracted.
-  __device__ __forceinline__ static Affine centred(Affine affine, float centre) {
+  /// The `Affine` of `key`, for codes from which `centre` has been subtracted.
+  __device__ __forceinline__ static Affine centred(const AffinePair* affines, int key,
+                                                   float centre) {
+    const AffinePair pair = affines[key / 2];
+    const Affine affine = pair.of[key % 2];
     return {affine.scale, fmaf(centre, affine.scale, affine.zero)};
   }
 
@@ -237,13 +245,13 @@ class WarpSoftmax {
 
   /// Multiplies each weight by its value's scale, and sums the weighted zero points.
   template <int kSides>
-  __device__ __forceinline__ void scale_weights(const Affine* affines, float centre,
+  __device__ __forceinline__ void scale_weights(const AffinePair* affines, float centre,
                                                 Scores& weights) {
     float peaks[2] = {kLeastPeak, kLeastPeak};
 #pragma unroll
     for (int side = 0; side < kSides; ++side) rows_[side].zeros *= rows_[side].decay;
     for_each_score<kSides>(weights, [&](float& weight, int side, int key) {
-      const Affine affine = centred(affines[key], centre);
+      const Affine affine = centred(affines, key, centre);
       rows_[side].zeros = fmaf(weight, affine.zero, rows_[side].zeros);
       weight *= affine.scale;
       peaks[side] = fmaxf(peaks[side], weight);

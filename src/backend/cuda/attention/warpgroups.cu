@@ -36,8 +36,8 @@ struct WarpgroupWarp {
     for (int i = 0; i < kDim / 16; ++i) {
 #pragma unroll
       for (int key = 0; key < kKeys; key += kProductColumns) {
-        const std::byte* b = shared_array<std::byte>(keys) + chunk_at(kKeys, key, 2 * i);
-        ptx::start_product<T, false>(scores + key / 8, queries[i], b, i > 0);
+        ptx::start_product<T, false>(scores + key / 8, queries[i], shared_array<std::byte>(keys),
+                                     chunk_at(kKeys, key, 2 * i), i > 0);
       }
     }
     ptx::group_products();
@@ -51,8 +51,9 @@ struct WarpgroupWarp {
     for (int i = 0; i < kKeys / 16; ++i) {
 #pragma unroll
       for (int channel = 0; channel < kDim; channel += kProductColumns) {
-        const std::byte* b = shared_array<std::byte>(values) + chunk_at(kKeys, 16 * i, channel / 8);
-        ptx::start_product<T, true>(softmax[0].sums + channel / 8, weights[i], b, true);
+        ptx::start_product<T, true>(softmax[0].sums + channel / 8, weights[i],
+                                    shared_array<std::byte>(values),
+                                    chunk_at(kKeys, 16 * i, channel / 8), true);
       }
     }
     ptx::group_products();

@@ -53,12 +53,14 @@ class TileLoader {
   __device__ __forceinline__ void copy_keys(int tile) {
     const int key = first_row() + Copier::row();
     const KeyPlace place = finder_.find(tile * kKeys + key);
-    copy_plane(layer_.keys, place.codes(layer_.keys, rows_.kv_head), tile, keys(tile),
+    const std::byte* key_head = place.head(layer_.keys, rows_.kv_head);
+    copy_plane(layer_.keys, place.codes(layer_.keys, key_head), tile, keys(tile),
                layout_.key_codes);
-    value_ = place.codes(layer_.values, rows_.kv_head);
+    const std::byte* value_head = place.head(layer_.values, rows_.kv_head);
+    value_ = place.codes(layer_.values, value_head);
     if (!Copier::is_first_with_row()) return;
-    fill_header<kOperands, kKeys>(layer_, rows_.kv_head, place, tile * kKeys + key < rows_.keys,
-                                  key, header(tile));
+    fill_header<kOperands, kKeys>(layer_, {key_head, value_head}, place,
+                                  tile * kKeys + key < rows_.keys, key, header(tile));
   }
 
   /// `tile` is the one whose keys were copied last.
@@ -90,11 +92,11 @@ class TileLoader {
   __device__ __forceinline__ void copy_plane(const PlaneLayout& plane, const std::byte* mine,
                                              int tile, int matrix, int codes) const {
     const int present = rows_.keys - tile * kKeys - first_row();
-    with_tile_codec<kOperands>(plane, [&]<class AnyCodec>(AnyCodec) {
-      constexpr int kStored = kChunks / AnyCodec::kPerHalf;
+    with_codes_per_half<kOperands>(codes_per_half<kOperands>(plane), [&](auto per_half) {
+      constexpr int kStored = kChunks / decltype(per_half)::value;
       using Tile = std::conditional_t<kCoded, Strided<kStored * kChunk>, Swizzled<kKeys>>;
-      Copier::template copy<Tile, kStored>(mine, present, plane.code_bytes, kCoded ? codes : matrix,
-                                           first_row());
+      Copier::template copy<Tile, kStored>({mine, present, plane.code_bytes},
+                                           kCoded ? codes : matrix, first_row());
     });
   }
 

@@ -51,9 +51,11 @@ inline float exp2(float x) {
 }
 
 template <class T, bool kTransposed>
-void start_product(float (*sums)[4], const uint32_t (&a)[4], const void* b, bool adds) {
+void start_product(float (*sums)[4], const uint32_t (&a)[4], const void* tile, int offset,
+                   bool adds) {
   static_assert(std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>);
-  emulator::start_product(sums, a, b, adds, kTransposed, std::is_same_v<T, __nv_bfloat16>);
+  emulator::start_product(sums, a, static_cast<const std::byte*>(tile) + offset, adds, kTransposed,
+                          std::is_same_v<T, __nv_bfloat16>);
 }
 
 inline void group_products() { emulator::group_products(); }
