@@ -2,12 +2,15 @@
 // shim's reading of the manual.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
+#include "backend/cuda/codec.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ptx.cuh"
 #include "cuda/device_array.h"
+#include "cuda/ops/float8.h"
 
 namespace pagedkv::test {
 namespace {
@@ -95,6 +98,37 @@ TEST(Instructions, TensorCoresTruncateTheirSums) {
   const DeviceArray<float> out(2);
   cuda::launch(add_a_little, {1, 32, 0}, nullptr, out.data());
   EXPECT_EQ(out.read(), (std::vector{1.0F, -1.0F}));
+}
+
+/// Each lane takes four consecutive codes, and widens them in both ways where the chip has two.
+__global__ void widen_codes(__half* out) {
+  using Codec = cuda::Codec<Format::kFloat8E4M3>;
+  const uint32_t word = threadIdx.x * 0x04040404 + 0x03020100;
+  for (int i = 0; i < 2; ++i) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+    const uint32_t pairs[2] = {Codec::widen(word, i), Codec::widen(word, i)};
+#else
+    const uint32_t pairs[2] = {Codec::widen(word, i), Codec::convert(word, i)};
+#endif
+    for (int way = 0; way < 2; ++way) {
+      const auto pair = cuda::bits_as<__half2>(pairs[way]);
+      out[256 * way + 4 * threadIdx.x + i] = pair.x;
+      out[256 * way + 4 * threadIdx.x + i + 2] = pair.y;
+    }
+  }
+}
+
+TEST(Instructions, EveryE4M3CodeWidensToItsValue) {
+  const DeviceArray<__half> out(512);
+  cuda::launch(widen_codes, {1, 64, 0}, nullptr, out.data());
+  const std::vector<__half> halves = out.read();
+  const Float8 e4m3(true);
+  for (int i = 0; i < 512; ++i) {
+    const float actual = __half2float(halves[i]);
+    const float expected = e4m3.value(static_cast<uint8_t>(i));
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(actual) : actual == expected)
+        << i << " gives " << actual;
+  }
 }
 
 __global__ void sum_block(int* out) {

@@ -75,6 +75,12 @@ TEST(TensorCore, FindsKeysInMorePagesThanAWarpHasLanes) {
   decode_and_prefill(layer_of(Format::kInt8, 64), {}, 6);
 }
 
+// Decode copies eight rows at a time from one page where it can. Such pages end after each of them.
+TEST(TensorCore, FindsTheEndOfAPageAnywhereInATile) {
+  decode_and_prefill(layer_of(Format::kFloat16, 64), {}, 33);
+  decode_and_prefill(layer_of(Format::kInt4, 128), {}, 34);
+}
+
 // On an H100, only small latent layers take the kernel that other GPUs use for small heads.
 TEST(TensorCore, TakesSmallLatentLayers) {
   for (const Format format : {Format::kFloat16, Format::kInt4}) {

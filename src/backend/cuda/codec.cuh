@@ -85,9 +85,14 @@ struct Float8Codec {
 
 template <>
 struct Codec<Format::kFloat8E4M3> : Float8Codec<__NV_E4M3> {
+  /// Does the work of `widen` with an instruction that needs sm_89.
+  __device__ __forceinline__ static uint32_t convert(uint32_t word, int i) {
+    return ptx::widen_e4m3(__byte_perm(word, 0, 0x3120), i);
+  }
+
   __device__ __forceinline__ static uint32_t widen(uint32_t word, int i) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-    return ptx::widen_e4m3(__byte_perm(word, 0, 0x3120), i);
+    return convert(word, i);
 #else
     // Older chips have no such instruction, and CUDA's stand-in has a loop for each code. With its
     // exponent and fraction in those of a float16, a code is worth 2^-8 of its value. Only NaN has

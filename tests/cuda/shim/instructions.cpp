@@ -131,10 +131,11 @@ uint64_t shuffle(Shuffle mode, uint32_t mask, uint64_t value, int operand, int w
   return own.taken;
 }
 
-uint32_t ballot(uint32_t mask, bool vote) {
-  uint32_t votes = vote ? 1U << own_lane() : 0;
-  meet(mask, &count_votes, &votes);
-  return votes;
+uint32_t ballot(uint32_t mask, bool vote) { return reduce_or(mask, vote ? 1U << own_lane() : 0); }
+
+uint32_t reduce_or(uint32_t mask, uint32_t bits) {
+  meet(mask, &count_votes, &bits);
+  return bits;
 }
 
 void copy_async(void* shared, const void* global, size_t bytes, bool present) {

@@ -10,6 +10,7 @@ enum class Shuffle : uint8_t { kIndex, kUp, kDown, kButterfly };
 
 uint64_t shuffle(Shuffle mode, uint32_t mask, uint64_t value, int operand, int width);
 uint32_t ballot(uint32_t mask, bool vote);
+uint32_t reduce_or(uint32_t mask, uint32_t bits);
 
 void copy_async(void* shared, const void* global, size_t bytes, bool present);
 void group_copies();

@@ -74,8 +74,7 @@ inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote
 inline int __all_sync(unsigned mask, int vote) { return 1 - __any_sync(mask, vote == 0 ? 1 : 0); }
 
 inline unsigned __reduce_or_sync(unsigned mask, unsigned bits) {
-  for (int gap = 1; gap < 32; gap *= 2) bits |= __shfl_xor_sync(mask, bits, gap);
-  return bits;
+  return pagedkv::emulator::reduce_or(mask, bits);
 }
 
 // As on a GPU, atomics order nothing else.

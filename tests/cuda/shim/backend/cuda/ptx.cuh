@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cmath>
 #include <cstddef>
@@ -42,6 +43,12 @@ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 
 inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
+
+inline uint32_t widen_e4m3(uint32_t word, int half) {
+  const auto codes = static_cast<uint16_t>(word >> 16 * half);
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+  return pair.x | uint32_t{pair.y} << 16;
+}
 
 inline int unhoisted(int x) { return x; }
 
