@@ -81,6 +81,15 @@ TEST(TensorCore, FindsTheEndOfAPageAnywhereInATile) {
   decode_and_prefill(layer_of(Format::kInt4, 128), {}, 34);
 }
 
+TEST(TensorCore, LeavesTheLastSlotOfATileUnreadIfItIsUnused) {
+  const ExpectTensorCores used;
+  Harness harness(one_layer(layer_of(Format::kFloat16, 64), 32));
+  Twin twin = harness.filled(30);
+  harness.fill({{&twin, 0, {kPoison, kPoison}}});
+  twin.truncate(30);
+  harness.run({{&twin, 1}});
+}
+
 // On an H100, only small latent layers take the kernel that other GPUs use for small heads.
 TEST(TensorCore, TakesSmallLatentLayers) {
   for (const Format format : {Format::kFloat16, Format::kInt4}) {
