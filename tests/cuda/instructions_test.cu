@@ -101,7 +101,7 @@ TEST(Instructions, TensorCoresTruncateTheirSums) {
 }
 
 /// Each lane takes four consecutive codes, and widens them in both ways where the chip has two.
-__global__ void widen_codes(__half* out) {
+__global__ void widen_codes(float* out) {
   using Codec = cuda::Codec<Format::kFloat8E4M3>;
   const uint32_t word = threadIdx.x * 0x04040404 + 0x03020100;
   for (int i = 0; i < 2; ++i) {
@@ -112,19 +112,19 @@ __global__ void widen_codes(__half* out) {
 #endif
     for (int way = 0; way < 2; ++way) {
       const auto pair = cuda::bits_as<__half2>(pairs[way]);
-      out[256 * way + 4 * threadIdx.x + i] = pair.x;
-      out[256 * way + 4 * threadIdx.x + i + 2] = pair.y;
+      out[256 * way + 4 * threadIdx.x + i] = __half2float(pair.x);
+      out[256 * way + 4 * threadIdx.x + i + 2] = __half2float(pair.y);
     }
   }
 }
 
 TEST(Instructions, EveryE4M3CodeWidensToItsValue) {
-  const DeviceArray<__half> out(512);
+  const DeviceArray<float> out(512);
   cuda::launch(widen_codes, {1, 64, 0}, nullptr, out.data());
-  const std::vector<__half> halves = out.read();
+  const std::vector<float> widened = out.read();
   const Float8 e4m3(true);
   for (int i = 0; i < 512; ++i) {
-    const float actual = __half2float(halves[i]);
+    const float actual = widened[i];
     const float expected = e4m3.value(static_cast<uint8_t>(i));
     EXPECT_TRUE(std::isnan(expected) ? std::isnan(actual) : actual == expected)
         << i << " gives " << actual;
