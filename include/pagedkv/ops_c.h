@@ -99,8 +99,8 @@ PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DL
 // the host, so their tensors are best there too. One on a GPU is copied first, which waits.
 
 /// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once. A
-/// CUDA graph that uses it must not run at the same time as any other work that does, and must not
-/// be launched once the plan is destroyed.
+/// CUDA graph that uses it must not run at the same time as any other work that does. Such a
+/// graph keeps the plan's memory alive.
 typedef struct pagedkv_ops_attention_plan pagedkv_ops_attention_plan;
 
 /// Which keys a query sees, and more. A request's queries stand at the positions of its last

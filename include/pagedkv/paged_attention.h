@@ -49,7 +49,7 @@ struct RefillOptions {
 
 /// What the queries of one batch attend to. It keeps no tensor, and its copies share one plan.
 /// Threads: calls may use one plan at once. A graph that uses it must not run at the same time as
-/// any other work that does, and must not be launched once the plan is gone.
+/// any other work that does. Such a graph keeps the plan's memory alive.
 class PAGEDKV_API AttentionPlan {
  public:
   /// The queries of all requests.

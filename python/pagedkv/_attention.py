@@ -23,7 +23,7 @@ class AttentionPlan:
     """What the queries of one batch attend to. `plan_attention` makes it.
 
     It keeps no tensor, and layers and threads may share it. A CUDA graph that uses it must not
-    run at the same time as any other work that does, nor be replayed once the plan is gone.
+    run at the same time as any other work that does. Such a graph keeps the plan's memory alive.
     """
 
     def __init__(self, native: Any, /) -> None:
@@ -46,8 +46,7 @@ class AttentionPlan:
 
         The block size and the rule of visibility stay. On a GPU the change is enqueued on torch's
         current stream, after which captured calls replay with the new batch. If that has more
-        tokens or higher blocks than their tensors, they write nothing, and `synchronize` or the
-        next operator says so.
+        tokens or higher blocks than their tensors, they write nothing, and `synchronize` says so.
         """
         self._native.refill((query_starts, kv_lengths, block_tables, visible))
 

@@ -14,6 +14,7 @@ set(host_sources
   ops/state.cpp
   ops/tiling.cpp
   runtime/api.cpp
+  runtime/graph_holds.cpp
   runtime/timeline.cpp
   runtime/turns.cpp
   runtime/uploads.cpp

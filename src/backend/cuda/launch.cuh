@@ -21,11 +21,21 @@ struct Grid {
   int shared_bytes = 0;
 };
 
+/// CUDA otherwise loads a kernel at its first launch, which fails if the GPU is full by then.
+template <class Params>
+void load_kernel(void (*kernel)(Params)) {
+  cudaFuncAttributes unused{};
+  check_allocation(cudaFuncGetAttributes(&unused, reinterpret_cast<const void*>(kernel)),
+                   "load a kernel");
+}
+
+/// With a negative number of blocks, it only loads the kernel.
 template <class Params>
 void launch(void (*kernel)(Params), Grid grid, cudaStream_t stream,
             const std::type_identity_t<Params>& params) {
   constexpr int kSharedWithoutAsking = 48 << 10;
   if (grid.blocks == 0) return;
+  if (grid.blocks < 0) return load_kernel(kernel);
   require(grid.blocks <= std::numeric_limits<int32_t>::max(), "the call needs ", grid.blocks,
           " CUDA blocks, more than a grid can have; split it");
   if (grid.shared_bytes > kSharedWithoutAsking) {

@@ -197,6 +197,19 @@ TEST_F(Graphs, ARefusedRefillLeavesThePlanAsItWas) {
   EXPECT_TRUE(engine_.is_right());
 }
 
+TEST_F(Graphs, KeepTheirPlanUntilTheirLastLaunchIsDone) {
+  {
+    const Graph graph = capture();
+    engine_.prepare(long_context());
+    engine_.refill(plan());
+    plan_.reset();
+    ops::synchronize(kGpu, stream_);
+    graph.launch();
+  }
+  ops::synchronize(kGpu, stream_);
+  EXPECT_TRUE(engine_.is_right());
+}
+
 TEST_F(Graphs, RefuseWhatAReplayCouldNotRepeat) {
   engine_.enqueue(plan());
   EXPECT_TRUE(says(refusal_in_capture([&] { engine_.refill(plan()); }), "outside the graph"));
@@ -212,16 +225,29 @@ TEST_F(Graphs, TakeMoreBlocksThanARealGpuRunsAtOnce) {
   EXPECT_TRUE(engine_.is_right());
 }
 #else
-TEST_F(Graphs, TheLargestRefillTakesNothingOfTheGpu) {
+TEST_F(Graphs, TheLargestRefillAllocatesNoMemory) {
   constexpr int64_t kBlocks = 100'000;
   ops::AttentionPlan large = engine_.plan({.max_tokens = 1, .max_blocks = kBlocks});
   engine_.enqueue(large);
   const Ints starts{0, 1};
   const Ints length{kBlocks * Engine::kBlockSize};
   const Ints table(kBlocks);
-  const size_t before = free_bytes();
+  ops::synchronize(kGpu, engine_.stream.get());
+  const int64_t before = emulator::counters().allocations;
   large.refill({starts.data(), DType::kInt64, {2}}, {length.data(), DType::kInt64, {1}},
                {table.data(), DType::kInt64, {1, kBlocks}}, {.stream = engine_.stream.get()});
+  EXPECT_EQ(emulator::counters().allocations, before);
+}
+
+TEST_F(Graphs, GiveTheirPlansMemoryBack) {
+  const size_t before = free_bytes();
+  {
+    const Graph graph = capture();
+    plan_.reset();
+    ops::synchronize(kGpu, stream_);
+    EXPECT_LT(free_bytes(), before);
+  }
+  ops::synchronize(kGpu, stream_);
   EXPECT_EQ(free_bytes(), before);
 }
 

@@ -143,6 +143,10 @@ cudaError_t cudaDeviceSynchronize() {
   });
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attr*/, const void* func) {
+  return call([&](RuntimeState& state) { return state.load_kernel(func); });
+}
+
 cudaError_t cudaFuncSetAttribute(const void* func, cudaFuncAttribute attr, int value) {
   return call([&](RuntimeState& state) {
     if (attr == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
@@ -174,6 +178,7 @@ cudaError_t pagedkv::emulator::enqueue_kernel(const cudaLaunchConfig_t& config, 
             .first->second;
     if (shared_bytes > granted) return cudaErrorInvalidValue;
     if (state.queue(config.stream)->device != device) return cudaErrorInvalidResourceHandle;
+    if (const cudaError_t loaded = state.load_kernel(kernel); loaded != cudaSuccess) return loaded;
     ++state.counters.launches;
     state.enqueue(config.stream, [=, body = std::move(thread)] {
       memory().open_only(device);

@@ -1,6 +1,7 @@
 // The runtime's calls for graphs that are captured from one stream.
 #include <cuda_runtime_api.h>
 
+#include "fault.h"
 #include "runtime_state.h"
 
 using namespace pagedkv::emulator;
@@ -28,6 +29,22 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     if (stream == nullptr || stream == cudaStreamLegacy) return cudaErrorStreamCaptureUnsupported;
     state.queue(stream)->capturing = true;
     state.captures[stream] = {.mode = mode};
+    return add_graph(state, {}, &state.captures[stream].graph);
+  });
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                     cudaStreamCaptureStatus* captureStatus_out,
+                                     unsigned long long* /*id_out*/, cudaGraph_t* graph_out,
+                                     const cudaGraphNode_t** /*dependencies_out*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edgeData_out*/,
+#endif
+                                     size_t* /*numDependencies_out*/) {
+  const cudaError_t status = cudaStreamIsCapturing(stream, captureStatus_out);
+  if (status != cudaSuccess || *captureStatus_out != cudaStreamCaptureStatusActive) return status;
+  return call([&](RuntimeState& state) {
+    *graph_out = state.captures.at(stream).graph;
     return cudaSuccess;
   });
 }
@@ -38,8 +55,12 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
     *pGraph = nullptr;
     const auto ended = state.captures.extract(stream);
     if (ended.empty()) return cudaErrorIllegalState;
-    if (ended.mapped().invalidated) return cudaErrorStreamCaptureInvalidated;
-    return add_graph(state, ended.mapped().graph, pGraph);
+    if (ended.mapped().invalidated) {
+      state.graphs.erase(ended.mapped().graph);
+      return cudaErrorStreamCaptureInvalidated;
+    }
+    *pGraph = ended.mapped().graph;
+    return cudaSuccess;
   });
 }
 
@@ -51,7 +72,36 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* pGraphExec, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   return call([&](RuntimeState& state) {
-    for (const auto& node : state.graphs.at(graphExec)) state.enqueue(stream, node);
+    const Graph& graph = state.graphs.at(graphExec);
+    for (const auto& node : graph.nodes) state.enqueue(stream, node);
+    state.enqueue(stream, [held = graph.user_objects] {});
+    return cudaSuccess;
+  });
+}
+
+// A destructor runs under the runtime's lock, so it hangs if it calls CUDA, which is forbidden.
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object_out, void* ptr, cudaHostFn_t destroy,
+                                 unsigned initialRefcount, unsigned /*flags*/) {
+  return call([&](RuntimeState& state) {
+    if (initialRefcount != 1) fault("only one reference to a user object is emulated");
+    *object_out = reinterpret_cast<cudaUserObject_t>(++state.handles);
+    state.user_objects[*object_out] = {ptr, destroy};
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned /*count*/) {
+  const auto release = [&](RuntimeState& state) {
+    return state.user_objects.erase(object) > 0 ? cudaSuccess : cudaErrorInvalidValue;
+  };
+  return call(release, Effect::kDestroys);
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object,
+                                      unsigned /*count*/, unsigned flags) {
+  return call([&](RuntimeState& state) {
+    if (flags != 0) fault("moving a reference to a graph is not emulated");
+    state.graphs.at(graph).user_objects.push_back(state.user_objects.at(object));
     return cudaSuccess;
   });
 }

@@ -21,7 +21,7 @@ struct Settings {
   bool eager = false;
 };
 
-/// Finishes all work first.
+/// Finishes all work first, and unloads every kernel.
 void configure(const Settings& settings);
 
 /// Since the process began.

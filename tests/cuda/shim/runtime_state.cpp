@@ -34,12 +34,21 @@ StreamPosition RuntimeState::enqueue(cudaStream_t stream, std::function<void()> 
   const std::shared_ptr<Queue>& target = queue(stream);
   if (target->capturing) {
     if (!run) fault("a stream that is being captured was given an event, or waited for");
-    captures.at(stream).graph.push_back(std::move(run));
+    graphs.at(captures.at(stream).graph).nodes.push_back(std::move(run));
     return {};
   }
   StreamPosition mark = devices[target->device].enqueue(target, std::move(run), std::move(after));
   if (settings.eager) mark.reach();
   return mark;
+}
+
+cudaError_t RuntimeState::load_kernel(const void* kernel) {
+  const std::pair key(current_device(), kernel);
+  if (!loaded_kernels.contains(key) && memory().free_bytes(key.first) == 0) {
+    return cudaErrorMemoryAllocation;
+  }
+  loaded_kernels.insert(key);
+  return cudaSuccess;
 }
 
 void RuntimeState::wait_for(const StreamPosition& mark) {
@@ -94,6 +103,7 @@ void configure(const Settings& settings) {
   const std::scoped_lock lock(state.mutex);
   for (Streams& device : state.devices) device.finish();
   if (settings.gpu != state.settings.gpu) state.shared_bytes_granted.clear();
+  state.loaded_kernels.clear();
   state.settings = settings;
   memory().set_unified(settings.unified);
 }

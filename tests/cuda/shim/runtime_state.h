@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -26,13 +27,16 @@ struct Event {
 };
 
 /// The work of one stream, with the arguments that it had when it was captured.
-using Graph = std::vector<std::function<void()>>;
+struct Graph {
+  std::vector<std::function<void()>> nodes;
+  std::vector<std::shared_ptr<void>> user_objects;
+};
 
 struct Capture {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   std::thread::id thread = std::this_thread::get_id();
   bool invalidated = false;
-  Graph graph{};
+  cudaGraph_t graph = nullptr;
 };
 
 struct RuntimeState {
@@ -47,7 +51,9 @@ struct RuntimeState {
   std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
   std::map<cudaEvent_t, Event> events;
   std::map<cudaStream_t, Capture> captures;
-  std::map<const void*, Graph> graphs;                              ///< Instantiated ones too.
+  std::map<const void*, Graph> graphs;  ///< Instantiated ones too.
+  std::map<cudaUserObject_t, std::shared_ptr<void>> user_objects;
+  std::set<std::pair<int, const void*>> loaded_kernels;             ///< By device and kernel.
   std::map<std::pair<int, const void*>, int> shared_bytes_granted;  ///< By device and kernel.
 
   const std::shared_ptr<Queue>& queue(cudaStream_t stream);
@@ -55,6 +61,8 @@ struct RuntimeState {
   /// A stream under capture only records `run`. Events on it are not emulated.
   StreamPosition enqueue(cudaStream_t stream, std::function<void()> run = {},
                          StreamPosition after = {});
+  /// As with lazy loading, a kernel's first use on the current GPU fails if that is full.
+  cudaError_t load_kernel(const void* kernel);
   void wait_for(const StreamPosition& mark);
   void wait_for_device(int device);
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/attention/fixed_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "base/check.h"
@@ -75,7 +76,11 @@ void FixedPlan::attend(const Launcher& launcher, const AttentionPlan& plan, int6
   const std::pair key(launcher.shape(), launcher.part_bytes(1));
   auto found = shapes_.find(key);
   if (found == shapes_.end()) {
+    launcher.load_kernels();
     ShapeArrays added(launcher, capacity_);
+    refill_bytes_ +=
+        added.round.bytes() + added.jobs.bytes() + added.entries.bytes() + added.merges.bytes();
+    pool_.reserve(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(refill_bytes_))));
     const Schedule schedule = in_one_round(plan, launcher.shape(), pages);
     UploadList arrays;
     added.fill(schedule, arrays);

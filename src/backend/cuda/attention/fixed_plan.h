@@ -21,6 +21,9 @@ class FixedPlan {
  public:
   /// Waits until `plan` is on the GPU.
   FixedPlan(UploadPool& pool, PlanCapacity capacity, const AttentionPlan& plan);
+  FixedPlan(const FixedPlan&) = delete;
+  FixedPlan& operator=(const FixedPlan&) = delete;
+  ~FixedPlan() { turns_.wait(); }
 
   /// Enqueues the copies that put `plan` in the place of the last one.
   void refill(const AttentionPlan& plan, int64_t pages, cudaStream_t stream);
@@ -38,6 +41,8 @@ class FixedPlan {
         : capacity(count), memory(allocate_device(count * int64_t{sizeof(T)})) {}
 
     [[nodiscard]] T* data() const { return reinterpret_cast<T*>(memory.get()); }
+    /// What it takes of an upload at most, with its padding.
+    [[nodiscard]] int64_t bytes() const { return capacity * int64_t{sizeof(T)} + kChunk; }
     void fill(const std::vector<T>& items, UploadList& arrays) const;
 
     int64_t capacity;
@@ -66,6 +71,7 @@ class FixedPlan {
   Turns turns_;  // It orders all work that is not captured.
   Array<Query> queries_;
   Array<Span> spans_;
+  int64_t refill_bytes_ = queries_.bytes() + spans_.bytes();
   std::map<std::pair<JobShape, int64_t>, ShapeArrays> shapes_;  // Also by the bytes of a part.
 };
 

@@ -63,7 +63,8 @@ struct AttentionCall {
   }
 };
 
-// A launch may have any number of `blocks` but 0. They share out the work of `call.round`.
+// A launch may have any positive number of `blocks`, which share out the work of `call.round`. With
+// a negative number, the kernel is only loaded.
 
 /// A multiprocessor runs at least this many blocks of the plain kernel at once.
 inline constexpr int kPlainBlocks = 4;

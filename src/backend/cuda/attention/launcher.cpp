@@ -73,6 +73,14 @@ int64_t Launcher::part_bytes(int64_t parts) const {
   return parts * shape_.query_heads() * AttentionCall::part_floats(layer_) * int64_t{sizeof(float)};
 }
 
+void Launcher::load_kernels() const {
+  constexpr int64_t kOnlyLoad = -1;
+  const AttentionCall call{.layer = layer_, .shape = shape_, .q = {}, .out = {}, .score = {}};
+  if (variant_) launch_on_tensor_cores(call, *variant_, kOnlyLoad, kOnlyLoad, nullptr);
+  launch_plain_attention(call, {}, kOnlyLoad, 1, nullptr);
+  launch_part_merge(call, kOnlyLoad, 1, nullptr);
+}
+
 void Launcher::launch(const Round& round, const ScheduleOnGpu& schedule,
                       const AttendArguments& with, const OperatorArguments& from_operator,
                       cudaStream_t stream) const {

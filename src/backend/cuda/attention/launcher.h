@@ -31,6 +31,9 @@ class Launcher {
   /// The memory for that many partial results.
   [[nodiscard]] int64_t part_bytes(int64_t parts) const;
 
+  /// Loads every kernel that a launch may need, so that none allocates later.
+  void load_kernels() const;
+
   /// `round` is the host's copy of `schedule.round`, so each grid can have the exact size.
   void launch(const Round& round, const ScheduleOnGpu& schedule, const AttendArguments& with,
               const OperatorArguments& from_operator, cudaStream_t stream) const;

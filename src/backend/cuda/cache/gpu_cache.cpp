@@ -86,9 +86,11 @@ GpuCache::GpuCache(const Model& described, int64_t bytes, int index)
     }
     const Launcher& launcher = launchers.emplace_back(
         layers.emplace_back(view, rope), layer.query_heads, alignment_of_pages(model), chip);
+    launcher.load_kernels();
     part_bytes = std::max(part_bytes, launcher.part_bytes(launcher.shape().reserved_parts()));
     next_turns += rope.pairs;
   }
+  load_page_kernels();
   parts.reserve(part_bytes);
   uploads.reserve(upload_bytes);
 }

@@ -181,6 +181,16 @@ void copy_states(const StateRows& states, const TensorView& view, bool reading,
 
 }  // namespace
 
+void load_page_kernels() {
+  for (const auto kernel :
+       {append_kernel, decode_kernel, stored_kernel<true>, stored_kernel<false>}) {
+    load_kernel(kernel);
+  }
+  load_kernel(copy_pages_kernel);
+  load_kernel(move_slots_kernel);
+  load_kernel(state_kernel);
+}
+
 void append_rows(const TokenRows& rows, cudaStream_t stream) {
   launch(append_kernel, warp_for_each_row(rows, rows.layer.planes()), stream, rows);
 }

@@ -12,6 +12,8 @@
 
 namespace pagedkv::cuda {
 
+void load_page_kernels();
+
 /// Some tokens of one layer, and the tensors that they come from or go to.
 struct TokenRows {
   LayerLayout layer;

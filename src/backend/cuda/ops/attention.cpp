@@ -1,5 +1,6 @@
 // The operators that use the kernels of a `Cache` on the caller's blocks.
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <optional>
@@ -34,7 +35,8 @@ class OperatorPlan final : public GpuPlan {
                std::optional<PlanCapacity> capacity)
       : gpu_(gpu), device_(device), chip_(device) {
     if (capacity) {
-      fixed_.emplace(gpu.staging, *capacity, plan);
+      gpu.holds.collect();
+      fixed_ = std::make_shared<FixedPlan>(gpu.staging, *capacity, plan);
     } else {
       turns_.emplace();
       workspace_.emplace(gpu.uploads, gpu.parts, gpu.releases.get());
@@ -52,6 +54,7 @@ class OperatorPlan final : public GpuPlan {
     }
     workspace_.reset();
     turns_.reset();
+    if (fixed_) gpu_.holds.collect();
     fixed_.reset();
   }
 
@@ -72,6 +75,7 @@ class OperatorPlan final : public GpuPlan {
     lists.add(attention.value_scales.on_host, arguments.value_scales);
     lists.send(attention.call, gpu_, stream);
     if (fixed_) {
+      if (is_captured(stream)) gpu_.holds.add(fixed_, stream);
       const std::scoped_lock lock(fixed_mutex_);
       return fixed_->attend(launcher, plan, blocks, with, arguments, stream);
     }
@@ -95,9 +99,9 @@ class OperatorPlan final : public GpuPlan {
   OperatorState& gpu_;
   int device_;
   Chip chip_;
-  // A plan with a capacity has memory of its own.
+  // A plan with a capacity has memory of its own, which its graphs hold too.
   std::mutex fixed_mutex_;
-  std::optional<FixedPlan> fixed_;
+  std::shared_ptr<FixedPlan> fixed_;
   // Any other is made for each step, and so takes memory from the pool.
   std::optional<Turns> turns_;
   std::optional<Workspace> workspace_;

@@ -76,8 +76,9 @@ void synchronize_operators(int device, Stream stream) {
   check_usable(kCall, device);
   const DeviceScope scope(device);
   check_not_captured(kCall, stream, "wait outside the graph");
-  state_for(kCall, device, stream);
+  OperatorState& gpu = state_for(kCall, device, stream);
   check(cudaStreamSynchronize(stream), "run the operators");
+  gpu.holds.collect();
   report_fault(device);
 }
 

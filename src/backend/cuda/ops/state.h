@@ -11,6 +11,7 @@
 #include "backend/cuda/attention/part_memory.h"
 #include "backend/cuda/ops/fault.h"
 #include "backend/cuda/runtime/api.h"
+#include "backend/cuda/runtime/graph_holds.h"
 #include "backend/cuda/runtime/uploads.h"
 #include "pagedkv/device.h"
 
@@ -31,6 +32,7 @@ class OperatorState {
   UploadPool uploads;
   UploadPool staging{UploadPool::Memory::kPinned};
   PartMemory parts;
+  GraphHolds holds;
 
  private:
   std::mutex mutex_;

@@ -36,6 +36,13 @@ void check(cudaError_t status, std::string_view what) {
   fail<Error>("CUDA failed to ", what, ": ", cudaGetErrorString(status));
 }
 
+void check_allocation(cudaError_t status, std::string_view what) {
+  if (status != cudaErrorMemoryAllocation) return check(status, what);
+  clear_error(status);
+  fail<GpuFull>("CUDA failed to ", what, ": the GPU is full; free some of its memory, as ",
+                "torch.cuda.empty_cache() does");
+}
+
 void clear_error(cudaError_t status) noexcept {
   // Otherwise the application would find this error when it checks its own next launch.
   if (status != cudaSuccess) static_cast<void>(cudaGetLastError());
@@ -96,14 +103,7 @@ DeviceScope::~DeviceScope() {
 
 DeviceMemory allocate_device(int64_t bytes) {
   void* memory = nullptr;
-  const cudaError_t status = cudaMalloc(&memory, bytes);
-  if (status == cudaErrorMemoryAllocation) {
-    clear_error(status);
-    fail<GpuFull>("CUDA failed to allocate ", bytes,
-                  " bytes on the GPU, which is full; free some, ",
-                  "as torch.cuda.empty_cache() does");
-  }
-  check(status, "allocate memory");
+  check_allocation(cudaMalloc(&memory, bytes), concat("allocate ", bytes, " bytes on the GPU"));
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 

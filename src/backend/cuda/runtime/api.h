@@ -13,7 +13,6 @@
 
 namespace pagedkv::cuda {
 
-/// What `allocate_device` throws when the GPU has no room.
 class GpuFull : public Error {
  public:
   using Error::Error;
@@ -21,6 +20,8 @@ class GpuFull : public Error {
 
 /// Errors: Error, with CUDA's own words, unless `status` is success.
 void check(cudaError_t status, std::string_view what);
+/// The same for a call that takes some of the GPU's memory. Errors: GpuFull if there is too little.
+void check_allocation(cudaError_t status, std::string_view what);
 
 /// Drops an error that cannot be thrown, as in a destructor. If the GPU has failed for good, the
 /// next checked call reports it.

@@ -12,7 +12,7 @@ Turns::Turn::~Turn() { record_or_wait(end_, stream_); }
 void Turns::precede(cudaStream_t stream) noexcept {
   const cudaError_t status = cudaStreamWaitEvent(stream, end_.get(), 0);
   clear_error(status);
-  if (status != cudaSuccess) clear_error(cudaEventSynchronize(end_.get()));
+  if (status != cudaSuccess) wait();
 }
 
 }  // namespace pagedkv::cuda

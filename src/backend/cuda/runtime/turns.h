@@ -28,6 +28,9 @@ class Turns {
   /// Makes later work on `stream` wait for all turns so far. It is for destructors.
   void precede(cudaStream_t stream) noexcept;
 
+  /// The same for the host.
+  void wait() noexcept { clear_error(cudaEventSynchronize(end_.get())); }
+
   /// Calls `change` once the GPU has done the work of all earlier turns, and before the next one.
   template <class Change>
   void between(const Change& change) {

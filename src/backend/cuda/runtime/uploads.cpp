@@ -19,6 +19,10 @@ int64_t room_for(int64_t upload_bytes) {
 
 void UploadPool::reserve(int64_t upload_bytes) {
   const std::scoped_lock lock(mutex_);
+  const auto suffices = [&](const Arena& arena) {
+    return arena.reserved && arena.bytes >= room_for(upload_bytes);
+  };
+  if (std::ranges::any_of(arenas_, suffices)) return;
   arenas_.emplace_front(room_for(upload_bytes), memory_).reserved = true;
 }
 

@@ -56,8 +56,8 @@ class UploadPool {
 
   explicit UploadPool(Memory memory = Memory::kPinnedAndDevice) : memory_(memory) {}
 
-  /// Allocates an arena that lasts as long as the pool. An upload of at most `upload_bytes` then
-  /// waits for room there rather than allocate, unless uploads that are still alive fill it.
+  /// Makes sure of an arena that lasts as long as the pool. An upload of at most `upload_bytes`
+  /// then waits for room there rather than allocate, unless uploads that are still alive fill it.
   void reserve(int64_t upload_bytes);
   /// Frees the other arenas that no work uses.
   void trim();
