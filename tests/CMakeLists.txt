@@ -1,6 +1,10 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzzer.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/GTest.cmake)
 
+# Each target's files are compiled as one, so their private names must differ.
+set(CMAKE_UNITY_BUILD ${PAGEDKV_UNITY_BUILD})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 # The checker of the bookkeeping's invariants, which the library itself leaves out.
 add_library(invariant_checker STATIC
   ${PROJECT_SOURCE_DIR}/src/pages/invariants.cpp
@@ -61,6 +65,8 @@ pagedkv_add_suite(cpu_kernel_suite
   ops/attention_test.cpp
   ops/ops_test.cpp
 )
+# It has a helper of the same name as its neighbour's.
+set_source_files_properties(ops/ops_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 pagedkv_add_test(kernel_tests $<TARGET_OBJECTS:kernel_suite> $<TARGET_OBJECTS:cpu_kernel_suite>)
 option(PAGEDKV_EMULATE_AVX512 "Also run the kernel tests on an emulation of AVX-512" OFF)
 if(PAGEDKV_EMULATE_AVX512)

@@ -7,6 +7,7 @@ pagedkv_fetch(simde PACKAGE simde VERSION 0.8.2 REMEDY "Or turn PAGEDKV_EMULATE_
 
 get_target_property(kernels pagedkv_objects HIGHWAY_SOURCES)
 add_library(avx512_kernels OBJECT ${kernels} cpu_features.cpp)
+set_target_properties(avx512_kernels PROPERTIES UNITY_BUILD OFF)  # Highway's files stand alone.
 target_include_directories(avx512_kernels BEFORE PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(avx512_kernels SYSTEM PRIVATE ${PAGEDKV_HWY_DIR} ${simde}/include)
 target_link_libraries(avx512_kernels PRIVATE pagedkv_settings)

@@ -14,6 +14,8 @@ set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_definitions(c_tests PRIVATE PAGEDKV_TEST_VALKEY=$<BOOL:${PAGEDKV_VALKEY}>)
 set_source_files_properties(binary_interface.c PROPERTIES COMPILE_OPTIONS
   "-pedantic-errors;-Werror;-Wstrict-prototypes")
+# It must see the public headers alone.
+set_source_files_properties(cpp_interface_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The headers alone, as the oldest C++ that DLPack's allows.
 file(CONFIGURE OUTPUT header.cpp CONTENT "#include <pagedkv/pagedkv_c.h>\n#include <pagedkv/ops_c.h>\n")

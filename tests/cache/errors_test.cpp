@@ -12,7 +12,6 @@ namespace pagedkv::test {
 namespace {
 
 constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 template <class Expected = InvalidArgument>
 testing::AssertionResult throws(std::string_view cause, const std::function<void()>& call) {

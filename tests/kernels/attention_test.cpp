@@ -1,16 +1,11 @@
 // Scores, RoPE, latent layers, and which keys a query sees.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "kernels/kernels.h"
 
 namespace pagedkv::test {
 namespace {
-
-using testing::Message;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Layer rotary(const Rope& rope, Format format = Format::kFloat32) {
   return {.query_heads = 4, .kv_heads = 2, .head_dim = 20, .format = format, .rope = rope};

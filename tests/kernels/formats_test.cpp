@@ -11,13 +11,9 @@
 namespace pagedkv::test {
 namespace {
 
-using testing::Message;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::array kFloat8 = {Format::kFloat8E4M3, Format::kFloat8E5M2};
 constexpr std::array kIntegers = {Format::kInt8, Format::kInt4};
-constexpr std::array kCompressed = {kFloat8[0], kFloat8[1], kIntegers[0], kIntegers[1]};
 
 double norm(const Values& row) {
   return std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0));

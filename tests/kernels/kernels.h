@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -9,6 +10,11 @@
 #include "support/harness.h"
 
 namespace pagedkv::test {
+
+using testing::Message;
+
+inline constexpr std::array kCompressed = {Format::kFloat8E4M3, Format::kFloat8E5M2, Format::kInt8,
+                                           Format::kInt4};
 
 /// Runs a test once on each set of kernels: each CPU target that this machine has, or CUDA's two.
 class Kernels : public testing::TestWithParam<std::string> {

@@ -8,11 +8,6 @@
 namespace pagedkv::test {
 namespace {
 
-using testing::Message;
-
-constexpr std::array kCompressed = {Format::kFloat8E4M3, Format::kFloat8E5M2, Format::kInt8,
-                                    Format::kInt4};
-
 TEST_P(Kernels, KeyCenterAndSpreadAreUndone) {
   for (const Format format : kCompressed) {
     for (const int64_t dim : {21, 64}) {
@@ -78,12 +73,12 @@ TEST_P(Kernels, TheKeyCenterIsCountedOnceInSplitAndSharedWork) {
 }
 
 TEST(KeyCenterAndSpread, BadOnesAreRefusedByName) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  constexpr float kFloatInfinity = std::numeric_limits<float>::infinity();
   const Layer good = normalized({2, 2, 8, Format::kInt8});
   for (const auto& [field, name] :
        {std::pair{&Layer::key_center, "key_center"}, {&Layer::key_spread, "key_spread"}}) {
     Layer layer = good;
-    for (const float bad : {std::nanf(""), kInfinity, -kInfinity, 1e11F}) {
+    for (const float bad : {std::nanf(""), kFloatInfinity, -kFloatInfinity, 1e11F}) {
       (layer.*field)[11] = bad;
       expect_refused({layer}, name);
       expect_refused({layer}, "head 1, channel 3");

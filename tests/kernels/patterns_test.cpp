@@ -4,8 +4,6 @@
 namespace pagedkv::test {
 namespace {
 
-using testing::Message;
-
 Scoring with_alibi(Scoring scoring = {}) {
   scoring.alibi_slopes = {0.5, 0.25, 0.03125, 0};
   return scoring;

@@ -8,8 +8,6 @@ namespace pagedkv::test {
 namespace {
 
 using Pair = std::pair<int64_t, int64_t>;
-using testing::Message;
-
 TEST(Reference, RoundsAsIeee754Says) {
   EXPECT_EQ(round_to(DType::kFloat16, 1.2), 1.2001953125);
   EXPECT_EQ(round_to(DType::kFloat16, 2049), 2048);

@@ -1,14 +1,11 @@
 // Work that is split and joined again: long contexts, shared prefixes and merge_states.
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "kernels/kernels.h"
 
 namespace pagedkv::test {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 TEST_P(Kernels, LongContextsBesideShortOnes) {
   Harness harness(one_layer({4, 1, 16, Format::kFloat16}, 32));

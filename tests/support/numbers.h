@@ -7,12 +7,15 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <vector>
 
 namespace pagedkv::test {
 
 using Values = std::vector<double>;
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 inline constexpr std::array kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
