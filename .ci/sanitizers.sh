@@ -1,5 +1,10 @@
 # The stages of .ci/run that use sanitizers.
 
+# The start of a compiler launcher. A sanitizer finds nothing in kernels that this CPU cannot run.
+ONLY_RUNNABLE=
+grep -qw avx512f /proc/cpuinfo ||
+  ONLY_RUNNABLE="$ROOT/.ci/add-flag;src/*backend@(/cpu/|_cxx)*;-include$ROOT/.ci/without-avx512.h;"
+
 # Fails unless the Python module and the command that the tests find are those of the folder $1,
 # and the sanitizers are in every file of ours that went into them.
 check_instrumented() {
@@ -39,7 +44,7 @@ stage_sanitizers() {
   configure_tests "$folder" -DCMAKE_CXX_FLAGS='-O3 -DNDEBUG' -DPAGEDKV_CUDA=OFF \
     -DPAGEDKV_VALKEY=ON -DPAGEDKV_BUILD_COMMAND=ON -DPAGEDKV_BUILD_PYTHON=ON \
     -DPython_EXECUTABLE="$VENV/bin/python" \
-    -DCMAKE_CXX_COMPILER_LAUNCHER="$ROOT/.ci/sanitize-library" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$ONLY_RUNNABLE$ROOT/.ci/sanitize-library" \
     -DCMAKE_EXE_LINKER_FLAGS=$link -DCMAKE_MODULE_LINKER_FLAGS=$link
   cmake --build "$folder"
   run_ctest "$folder" -E python_emulated  # That one needs Transformers.
@@ -61,8 +66,11 @@ under_tsan() {
 }
 
 stage_races() {
+  # Only the emulated GPU and the reference models run for longer than it takes to optimise them.
+  local hot='*/@(pagedkv_emulated.dir/*.cu.o|test_support.dir/*)'
   # GCC's warnings are not reliable in instrumented code.
   configure_tests build-races -DCMAKE_CXX_FLAGS='-O0 -g1' -DPAGEDKV_SANITIZE=thread \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$ONLY_RUNNABLE$ROOT/.ci/add-flag;$hot;-O1;ccache" \
     -DPAGEDKV_WERROR=OFF
   cmake --build build-races --target stress_test kernel_tests
   under_tsan stress_test

@@ -6,6 +6,7 @@ not clean is run again file by file, so a complaint is never an effect of joinin
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+# From version 22 on it does not search the libraries' headers, which halves its time.
+CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy"
 MAX_BATCH = 16
 LOCAL_SCOPE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 DECLARED = re.compile(
@@ -57,7 +60,7 @@ def make_batches(files: list[Path], flags: dict[Path, str]) -> list[Batch]:
 
 
 def complaints(build: Path, files: list[Path]) -> str:
-    command = ["clang-tidy", "-p", str(build), "--quiet", "--extra-arg=-w", str(files[-1])]
+    command = [CLANG_TIDY, "-p", str(build), "--quiet", "--extra-arg=-w", str(files[-1])]
     if files[-1].suffix != ".c":  # A file that CMake does not build borrows the flags of any other.
         command += ["--extra-arg=-std=c++20"]
     if len(files) > 1:

@@ -30,11 +30,13 @@ configure_ggml_backend() {
 
 # setup_llama_cpp [TARGET...]: follows `setup_tools`. $LLAMA_CPP_BUILD then has libllama and those
 # targets in bin/, and in env/ a Python that drives them and finds the back end.
+# LLAMA_CPP_LAUNCHER may name a compiler launcher for llama.cpp alone.
 setup_llama_cpp() {
   local environment=$LLAMA_CPP_BUILD/env backend=$ROOT/build-ggml-backend site
   configure_ggml_backend "$backend" \
     ${CMAKE_CXX_COMPILER_LAUNCHER:+-DCMAKE_PROJECT_pagedkv_INCLUDE="$ROOT/.ci/same-paths.cmake"}
   silently cmake -S "$LLAMA_CPP_DIR" -B "$LLAMA_CPP_BUILD" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="${LLAMA_CPP_LAUNCHER:-${CMAKE_CXX_COMPILER_LAUNCHER:-}}" \
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_{APP,EXAMPLES,TOOLS}=OFF ||
     fail "CMake could not configure llama.cpp"
   echo "Building llama.cpp and the back end for it"
