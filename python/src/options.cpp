@@ -55,7 +55,8 @@ std::vector<double> to_frequencies(nb::handle value, Argument argument) {
 std::vector<float> to_channels(nb::handle value, Argument /*argument*/) {
   const auto bytes = nb::cast<nb::bytes>(value);
   const auto* floats = static_cast<const float*>(bytes.data());
-  return {floats, floats + bytes.size() / sizeof(float)};
+  const size_t count = bytes.size() / sizeof(float);
+  return {floats, floats + count};
 }
 
 }  // namespace

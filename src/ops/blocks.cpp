@@ -80,6 +80,7 @@ void check_blocks(Argument tensor, const TensorView& view, std::span<const int64
 void check_order_free(std::string_view call, const Pairs& pairs, std::span<const int64_t> reads,
                       std::span<const int64_t> writes, int64_t bytes) {
   std::vector<std::pair<int64_t, size_t>> sorted;
+  sorted.reserve(reads.size());
   for (size_t i = 0; i < reads.size(); ++i) sorted.emplace_back(reads[i], i);
   std::ranges::sort(sorted);
   for (size_t i = 0; i < writes.size(); ++i) {

@@ -10,7 +10,7 @@ function(pagedkv_require_cuda_12 result folder)
 endfunction()
 find_path(PAGEDKV_CUDA_INCLUDE_DIR cuda_fp8.h VALIDATOR pagedkv_require_cuda_12
   HINTS ${CUDAToolkit_INCLUDE_DIRS} ${nvcc_folder}/.. ENV CUDA_PATH
-  PATH_SUFFIXES include targets/x86_64-linux/include
+  PATH_SUFFIXES targets/x86_64-linux/include include  # As CMake names it, for ccache.
   DOC "The CUDA toolkit's headers, for the emulated tests")
 if(NOT PAGEDKV_CUDA_INCLUDE_DIR OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux"
    OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

@@ -54,8 +54,8 @@ TEST(CudaSchedule, CutsOnlyTheJobsOfAnUnevenLastWave) {
 
 /// Requests of all sizes, many of which begin with the pages of an earlier one.
 std::pair<AttentionPlan, PlanCapacity> random_plan(Random& random) {
-  constexpr int64_t kPage = 64;
-  PlanBuilder builder(kPage);
+  constexpr int64_t kPageSize = 64;
+  PlanBuilder builder(kPageSize);
   std::vector<std::vector<int64_t>> tables(1);
   const int64_t longest = int64_t{40} << random.between(0, 9);
   const int64_t most_new = random.one_in(2) ? 1 : 80;
@@ -65,8 +65,8 @@ std::pair<AttentionPlan, PlanCapacity> random_plan(Random& random) {
     std::vector<int64_t> positions(random.between(1, most_new));
     std::iota(positions.begin(), positions.end(), random.between(0, longest));
     std::vector<int64_t> table = tables[random.between(0, std::ssize(tables) - 1)];
-    table.resize(std::min(random.between(0, std::ssize(table)), positions.front() / kPage));
-    while (std::ssize(table) * kPage <= positions.back())
+    table.resize(std::min(random.between(0, std::ssize(table)), positions.front() / kPageSize));
+    while (std::ssize(table) * kPageSize <= positions.back())
       table.push_back(pages + std::ssize(table));
     builder.add({positions.back() + 1, positions, [&](int64_t index) { return table[index]; }});
     tokens += std::ssize(positions);

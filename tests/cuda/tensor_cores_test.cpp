@@ -120,40 +120,41 @@ TEST_F(WithoutWarpgroups, SmallHeadsDecodeAndPrefill) {
 TEST_F(WithoutWarpgroups, Int4ValuesDoNotDriftOverALongRun) {
   constexpr int64_t kKeys = 32768;
   constexpr int64_t kHeads = 17;  // One more than a narrow block has rows.
-  constexpr int64_t kDim = 32;
-  Cache cache(on_test_device(one_layer({kHeads, 1, kDim, Format::kFloat16, kDim, Format::kInt4})));
+  constexpr int64_t kHeadDim = 32;
+  Cache cache(
+      on_test_device(one_layer({kHeads, 1, kHeadDim, Format::kFloat16, kHeadDim, Format::kInt4})));
   Sequence sequence = cache.sequence();
   Random random(3);
-  Tensor k({kKeys, 1, kDim}, random.values(kKeys * kDim));
-  Tensor v({kKeys, 1, kDim}, random.values(kKeys * kDim));
+  Tensor k({kKeys, 1, kHeadDim}, random.values(kKeys * kHeadDim));
+  Tensor v({kKeys, 1, kHeadDim}, random.values(kKeys * kHeadDim));
   Step fill = cache.step(std::array{Append{&sequence, kKeys}});
   fill.write(0, k.view(), v.view());
   fill.commit();
   sequence.read(0, {0, kKeys}, k.view(), v.view());
 
   // A score is the first channel of its key, so the new key gets no weight.
-  Values query(kHeads * kDim);
-  for (int64_t head = 0; head < kHeads; ++head) query[head * kDim] = 0x1p-7;
-  Values last(kDim);
+  Values query(kHeads * kHeadDim);
+  for (int64_t head = 0; head < kHeads; ++head) query[head * kHeadDim] = 0x1p-7;
+  Values last(kHeadDim);
   last[0] = -60000;
-  Tensor q({1, kHeads, kDim}, query, DType::kFloat16);
-  Tensor key({1, 1, kDim}, last);
+  Tensor q({1, kHeads, kHeadDim}, query, DType::kFloat16);
+  Tensor key({1, 1, kHeadDim}, last);
   const ExpectTensorCores used;
   Step step = cache.step(std::array{Append{&sequence, 1}});
   step.attend(0, q.view(), key.view(), key.view(), q.view(), {.scale = 128.0F});
 
   const Values keys = k.values();
   const Values values = v.values();
-  Values expected(kDim);
+  Values expected(kHeadDim);
   double total = 0;
   for (int64_t i = 0; i < kKeys; ++i) {
-    const double weight = std::exp(keys[i * kDim]);
+    const double weight = std::exp(keys[i * kHeadDim]);
     total += weight;
-    for (int64_t j = 0; j < kDim; ++j) expected[j] += weight * values[i * kDim + j];
+    for (int64_t j = 0; j < kHeadDim; ++j) expected[j] += weight * values[i * kHeadDim + j];
   }
   for (double& x : expected) x /= total;
   // The means deviate by 0.004, and this is 1% of that.
-  EXPECT_TRUE(agree(std::span<const double>(q.values()).first(kDim), expected, {4e-5}));
+  EXPECT_TRUE(agree(std::span<const double>(q.values()).first(kHeadDim), expected, {4e-5}));
 }
 #endif
 

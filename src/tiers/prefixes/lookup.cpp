@@ -72,6 +72,7 @@ class Lookup {
     const std::scoped_lock lock(context_.mutex);
     const auto fits = [&](int64_t length) {
       std::vector<int64_t> counts;
+      counts.reserve(model_.groups.size());
       for (size_t group = 0; group < model_.groups.size(); ++group) {
         counts.push_back(ceil_div(length, model_.page_size) -
                          first_fetched(group, length) / model_.page_size);
