@@ -39,7 +39,8 @@ struct Options {
 ///
 /// An operator never reaches outside its tensors. Given bad lengths it writes nothing. Given a bad
 /// slot, block or scale it skips what that would have moved, and moves the rest. A slot or block
-/// that is written twice, or written and read, is left with a mix of both contents.
+/// that is written twice, or written and read, is left with a mix of both contents. Attention with
+/// a bad scale gives wrong results, and writes nothing once a plan has outgrown its CUDA graph.
 /// Errors: InvalidArgument, naming the operator, the argument and the index, if any of that has
 /// happened since the last report. A GPU keeps one such fault at a time, whatever the stream or
 /// thread. An operator that finds one waiting throws it too, and then enqueues nothing.
