@@ -113,17 +113,16 @@ TEST(CallersPlan, IsRefusedOnceMovedFrom) {
   EXPECT_THROW(static_cast<void>(plan.tokens()), InvalidArgument);
 }
 
-TEST(CallersPlan, RefusesCudaByName) {
+TEST(CallersPlan, RefusesAGpuThatIsNotThereByName) {
   Tensor q({3, 1, 2});
   Tensor cache({2, 2, 1, 2});
   try {
-    ops::paged_attention(three_queries(), q.view(), cache.view().on(Device::cuda(1)), cache.view(),
+    ops::paged_attention(three_queries(), q.view(), cache.view().on(Device::cuda(99)), cache.view(),
                          q.view());
     FAIL();
   } catch (const InvalidArgument& error) {
     EXPECT_TRUE(std::string_view(error.what())
-                    .starts_with("paged_attention: key_cache is on cuda:1, but this operator does "
-                                 "not run on CUDA"))
+                    .starts_with("paged_attention: cuda:99 cannot be used, since"))
         << error.what();
   }
 }
