@@ -29,6 +29,7 @@ void StatusLog::assigned(const FlashAttention& node) {
   // that has no name. The cache's own name would not do, since layers may share one.
   for (const ggml_tensor* query = &node.q; query != nullptr;
        query = query->src[query->op == GGML_OP_MUL_MAT ? 1 : 0]) {
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): nine digits always fit.
     if (int layer = 0; std::sscanf(query->name, "%*[^-]-%9d", &layer) == 1) {
       layers_.insert(layer);
       return;
