@@ -105,7 +105,8 @@ check_wheel() {
 }
 
 stage_wheel() {
-  local settings=(-C build-dir=build-wheel -C "cmake.define.$SAME_PATHS")
+  # The pip of Debian 12 has no -C.
+  local settings=(--config-settings={build-dir=build-wheel,"cmake.define.$SAME_PATHS"})
   setup_tools test
   enter_scratch
   unset PYTHONPATH
