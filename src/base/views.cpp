@@ -112,6 +112,12 @@ void check_writable(Argument argument, const TensorView& view) {
   }
 }
 
+std::pair<int64_t, int64_t> byte_range(const TensorView& view) {
+  const auto [low, high] = extent(view);
+  const auto start = reinterpret_cast<intptr_t>(view.data);
+  return {low - start, high - start};
+}
+
 bool may_overlap(const TensorView& a, const TensorView& b) {
   if (element_count(a) == 0 || element_count(b) == 0 || a.device != b.device) return false;
   const auto [a_low, a_high] = extent(a);

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "base/dtype.h"
 #include "pagedkv/tensor.h"
@@ -54,6 +55,9 @@ void check_attention_dtype(Argument argument, const TensorView& view);
 
 /// Refuses an output in which two elements may share an address, as in a broadcast tensor.
 void check_writable(Argument argument, const TensorView& view);
+
+/// The bytes [low, high) that a view with elements touches, counted from its `data`.
+std::pair<int64_t, int64_t> byte_range(const TensorView& view);
 
 /// Whether two checked views may share a byte. Slices of one tensor that interleave along any
 /// dimension, such as the parts of a fused QKV, are told apart.

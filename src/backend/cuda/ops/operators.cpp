@@ -52,18 +52,6 @@ RouteSummary summarise(PlaneRoute& route) {
   return {{&route.requests.cached, &route.requests.all}, moved_rows(route.requests)};
 }
 
-/// Counted from the `data` of a view that is not empty.
-std::pair<int64_t, int64_t> first_and_last_byte(const TensorView& view) {
-  const int64_t size = size_of(view.dtype);
-  int64_t low = 0;
-  int64_t high = size - 1;
-  for (size_t i = 0; i < view.rank; ++i) {
-    const int64_t reach = (view.shape[i] - 1) * view.strides[i] * size;
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
-}
-
 }  // namespace
 
 void begin_operator(std::string_view call, int device) {
@@ -85,7 +73,7 @@ void synchronize_operators(int device, Stream stream) {
 void* pinned_address(const TensorView& view, int device) {
   const DeviceScope scope(device);
   const auto* data = static_cast<const std::byte*>(view.data);
-  const auto [low, high] = first_and_last_byte(view);
+  const auto [low, high] = byte_range(view);
   const auto mapped = [&](int64_t offset) -> std::byte* {
     cudaPointerAttributes found{};
     check(cudaPointerGetAttributes(&found, data + offset), "examine host memory");
@@ -93,7 +81,7 @@ void* pinned_address(const TensorView& view, int device) {
                                             : nullptr;
   };
   std::byte* first = mapped(low);
-  return first != nullptr && mapped(high) == first + (high - low) ? first - low : nullptr;
+  return first != nullptr && mapped(high - 1) == first + (high - 1 - low) ? first - low : nullptr;
 }
 
 TensorView download(std::string_view call, const TensorView& view, std::vector<std::byte>& bytes,
@@ -102,8 +90,8 @@ TensorView download(std::string_view call, const TensorView& view, std::vector<s
   if (element_count(view) == 0) return copy;
   const DeviceScope scope(view.device.index);
   check_not_captured(call, stream, "plan outside the graph");
-  const auto [low, high] = first_and_last_byte(view);
-  bytes.resize(high + 1 - low);
+  const auto [low, high] = byte_range(view);
+  bytes.resize(high - low);
   check(cudaMemcpyAsync(bytes.data(), static_cast<const std::byte*>(view.data) + low, bytes.size(),
                         cudaMemcpyDeviceToHost, stream),
         "copy a tensor to the host");

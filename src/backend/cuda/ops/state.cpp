@@ -58,8 +58,4 @@ void report_fault(int device) {
   throw InvalidArgument(message);
 }
 
-void check_not_captured(std::string_view call, Stream stream, std::string_view remedy) {
-  require(!is_captured(stream), call, ": the stream is being captured into a CUDA graph; ", remedy);
-}
-
 }  // namespace pagedkv::cuda

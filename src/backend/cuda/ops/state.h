@@ -45,6 +45,4 @@ OperatorState& state_for(std::string_view call, int device, Stream stream);
 /// Errors: InvalidArgument for the fault that a kernel has left, which is then forgotten.
 void report_fault(int device);
 
-void check_not_captured(std::string_view call, Stream stream, std::string_view remedy);
-
 }  // namespace pagedkv::cuda

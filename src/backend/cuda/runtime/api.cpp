@@ -67,8 +67,7 @@ void check_usable(std::string_view call, int device) {
 void check_stream(std::string_view call, cudaStream_t stream) {
   require(stream != cudaStreamPerThread, call,
           ": the stream is cudaStreamPerThread, which differs between threads; create a stream");
-  require(!is_captured(stream), call,
-          ": the stream is being captured into a CUDA graph; call pagedkv outside the graph");
+  check_not_captured(call, stream, "call pagedkv outside the graph");
 }
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -144,6 +143,10 @@ bool is_captured(cudaStream_t stream) {
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &capture), "examine the stream");
   return capture != cudaStreamCaptureStatusNone;
+}
+
+void check_not_captured(std::string_view call, cudaStream_t stream, std::string_view remedy) {
+  require(!is_captured(stream), call, ": the stream is being captured into a CUDA graph; ", remedy);
 }
 
 }  // namespace pagedkv::cuda

@@ -83,5 +83,7 @@ bool is_done(const Event& event);
 bool record_or_wait(cudaEvent_t event, cudaStream_t stream) noexcept;
 
 bool is_captured(cudaStream_t stream);
+/// Errors: InvalidArgument, which ends in `remedy`, if it is.
+void check_not_captured(std::string_view call, cudaStream_t stream, std::string_view remedy);
 
 }  // namespace pagedkv::cuda

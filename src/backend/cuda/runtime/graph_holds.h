@@ -10,7 +10,8 @@
 namespace pagedkv::cuda {
 
 /// It must never be destroyed, since CUDA may call back at any time. Its GPU must be the current
-/// one whenever it is used. Threads: calls may overlap.
+/// one whenever it is used.
+/// Threads: calls may overlap.
 class GraphHolds {
  public:
   /// Keeps `owner` until the graph that `stream` is being captured into, its copies and their
