@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(pagedkv VERSION 0.1.0 LANGUAGES CXX
+project(pagedkv VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A paged KV cache for language models, with its own attention kernels")
 
 option(PAGEDKV_BUILD_TESTS "Build the C++ tests" OFF)
