@@ -1,6 +1,7 @@
 """Whole-model timings. Every side is made to emit the same tokens, and its logits are checked."""
 
 import functools
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,9 +22,11 @@ _SAMPLES = 16
 _NEW_TOKENS = 64
 _ROUND_TOKENS = 16
 _KEPT_LOGITS = 2048
+_SAMPLING: dict[str, Any] = {"do_sample": True, "max_new_tokens": _NEW_TOKENS}
 STOCK = "stock Transformers"
 _EXACT = "float32 weights"
-_REPEATED = "a repeated DynamicCache"
+_REPEATED = "stock with one shared prefill"
+_DYNAMIC, _STATIC, _COMPILED = "DynamicCache", "StaticCache", "StaticCache and torch.compile"
 
 
 class Script:
@@ -47,6 +50,9 @@ class Script:
     def logits(self) -> Array:
         logits = torch.cat(self._logits)
         return (logits - logits.mean(-1, keepdim=True)).numpy()
+
+
+_Run = tuple[list[float], Script]  # The seconds of each round, and the last round's script.
 
 
 def prepare(session: Session) -> None:
@@ -75,6 +81,14 @@ def tolerance(format: str) -> float:
     return max(0.02, 10 * TOLERANCE[format])
 
 
+def _copy(source: Any, target: Any, times: int = 1) -> Any:
+    """Makes `target`, a StaticCache, hold the one sequence of `source` that many times."""
+    target.reset()
+    for index, layer in enumerate(source.layers):
+        target.update(*(x.expand(times, -1, -1, -1) for x in (layer.keys, layer.values)), index)
+    return target
+
+
 class _Bench:
     def __init__(self, session: Session, formats: list[str], weights: str) -> None:
         self._session, self._formats, self._weights = session, formats, weights
@@ -97,38 +111,39 @@ class _Bench:
             self._stock.base_model(self._prompt[:, :-1], cache=cache, use_cache=True)
         return cache
 
-    def _compare(
+    def _static_cache(self) -> Any:
+        length = self._prompt.shape[1] + _NEW_TOKENS
+        return transformers.StaticCache(config=self._stock.config, max_cache_len=length)
+
+    def _compiled(self) -> Any:
+        model = load(self._session, self._weights)
+        model.forward = torch.compile(model.forward, dynamic=False)
+        return model
+
+    def _report(
         self,
         case: str,
-        format: str,
         rival: str,
-        runs: dict[str, tuple[list[float], Script]],
+        ours: dict[str, _Run],
+        theirs: dict[str, _Run],
         targets: dict[str, float],
         expected: Script | None = None,
     ) -> None:
-        session, (ours, our_script), (theirs, their_script) = (
-            self._session,
-            runs[format],
-            runs[rival],
-        )
-        error = relative_error(our_script.logits(), (expected or their_script).logits())
-        if session.check(f"{case}: {format}", error, tolerance(format)):
-            case += "" if self._full else "-short"
-            session.timing(case, self._work, OURS, format, ours, storage=format, error=error)
-            session.figure(
-                case,
-                format,
-                f"speed over {rival}",
-                ratio(theirs, ours),
-                **(targets if self._full else {}),
-            )
-
-    def _record_rival(self, case: str, rival: str, seconds: list[float]) -> None:
-        case += "" if self._full else "-short"
-        self._session.timing(case, self._work, rival, f"SDPA, {self._weights}", seconds)
+        """Compares each of our formats with the fastest of the rival's ways."""
+        session, name = self._session, case + ("" if self._full else "-short")
+        for way, (seconds, _) in theirs.items():
+            session.timing(name, self._work, rival, f"{way}, {self._weights}", seconds, storage=way)
+        best = min(theirs, key=lambda way: statistics.median(theirs[way][0]))
+        expected = expected or theirs[best][1]
+        for format, (seconds, script) in ours.items():
+            error = relative_error(script.logits(), expected.logits())
+            if session.check(f"{case}: {format}", error, tolerance(format)):
+                session.timing(name, self._work, OURS, format, seconds, storage=format, error=error)
+                speed, wanted = ratio(theirs[best][0], seconds), targets if self._full else {}
+                session.figure(name, format, f"speed over {rival}", speed, against=best, **wanted)
 
     def decode(self, case: str) -> None:
-        """The time from token to token. Each side computes the prompt once, from an empty cache."""
+        """The time from token to token, after a prompt that is not timed."""
         scripts: dict[str, Script] = {}
 
         def sample(side: str, model: Any, **options: Any) -> float:
@@ -139,8 +154,15 @@ class _Bench:
                 options["cache"].crop(-_ROUND_TOKENS - 1)
             return (script.times[-1] - script.times[0]) / _ROUND_TOKENS
 
-        stock = functools.partial(sample, STOCK, self._stock, cache=self._prefilled())
-        sides = {STOCK: stock}
+        prefilled = self._prefilled()
+        ways = {_DYNAMIC: (self._stock, prefilled)}
+        ways[_STATIC] = self._stock, _copy(prefilled, self._static_cache())
+        if self._full:  # Compiling takes a minute.
+            ways[_COMPILED] = self._compiled(), _copy(prefilled, self._static_cache())
+        sides = {
+            way: functools.partial(sample, way, model, cache=cache)
+            for way, (model, cache) in ways.items()
+        }
         with ExitStack() as stack:
             for format in self._formats:
                 model = stack.enter_context(self._paged(format))
@@ -150,51 +172,59 @@ class _Bench:
             seconds = self._session.interleave(sides, least=11)
         if self._weights != "float32":  # Stock's own rounding would add to the distance.
             sample(_EXACT, load(self._session))
-        runs = {side: (seconds[side], scripts[side]) for side in sides}
-        self._record_rival(case, STOCK, seconds[STOCK])
-        for format in self._formats:
-            self._compare(
-                case, format, STOCK, runs, {"at_least": 1.5, "aim": 2}, scripts.get(_EXACT)
-            )
+        ours, theirs = (
+            {side: (seconds[side], scripts[side]) for side in group}
+            for group in (self._formats, ways)
+        )
+        self._report(case, STOCK, ours, theirs, {"at_least": 1.5, "aim": 2}, scripts.get(_EXACT))
 
-    def _samples_once(self, model: Any, *, repeat: bool = False) -> tuple[list[float], Script]:
+    def _plain_samples(self, model: Any) -> _Run:
         script = Script(self._tokens)
+        options = _SAMPLING | {"num_return_sequences": _SAMPLES}
+        return [timed(lambda: script.generate(model, self._prompt, **options))], script
 
-        def call() -> None:
-            prompt, options = self._prompt, {"num_return_sequences": _SAMPLES}
-            if repeat:
-                cache = self._prefilled()
+    def _shared_samples(self, way: str) -> _Run:
+        """What a careful user of stock does: compute the prompt once, and repeat its cache."""
+        self._session.progress(f"samples: {way}")
+        model = self._compiled() if way == _COMPILED else self._stock
+        script, static = Script(self._tokens), self._static_cache()
+        prompts = self._prompt.repeat(_SAMPLES, 1)
+
+        def call(script: Script, **options: Any) -> None:
+            cache = self._prefilled()
+            if way == _DYNAMIC:
                 cache.batch_repeat_interleave(_SAMPLES)
-                prompt, options = prompt.repeat(_SAMPLES, 1), {"cache": cache}
-            script.generate(model, prompt, do_sample=True, max_new_tokens=_NEW_TOKENS, **options)
+            else:
+                cache = _copy(cache, static, _SAMPLES)
+            script.generate(model, prompts, cache=cache, **_SAMPLING | options)
 
-        return [timed(call)], script
+        if way == _COMPILED:  # The time to compile is not counted.
+            call(Script(self._tokens), max_new_tokens=3)
+        return [timed(lambda: call(script))], script
 
     def samples(self, cases: list[str]) -> None:
         """The whole call from an empty cache; once each, since the baselines take minutes."""
-        runs = {}
+        ours = {}
         for format in self._formats:
             with self._paged(format) as model:
-                runs[format] = self._samples_once(model)
-        rivals: dict[str, tuple[str, dict[str, float]]] = {
-            "samples-repeated": (_REPEATED, {"at_least": 2.5}),
-            "samples-stock": (STOCK, {"at_least": 8, "aim": 15}),
-        }
-        for case in cases:
-            rival, targets = rivals[case]
-            self._session.progress(f"{case}: {rival}")
-            runs[rival] = self._samples_once(self._stock, repeat=rival == _REPEATED)
-            self._record_rival(case, rival, runs[rival][0])
-            for format in self._formats:
-                self._compare(case, format, rival, runs, targets)
+                ours[format] = self._plain_samples(model)
+        if "samples-repeated" in cases:
+            ways = [_DYNAMIC, _STATIC, *[_COMPILED] * self._full]
+            theirs = {way: self._shared_samples(way) for way in ways}
+            self._report("samples-repeated", _REPEATED, ours, theirs, {"at_least": 2.5})
+        if "samples-stock" in cases:
+            self._session.progress(f"samples: {STOCK}")
+            theirs = {_DYNAMIC: self._plain_samples(self._stock)}
+            self._report("samples-stock", STOCK, ours, theirs, {"at_least": 8, "aim": 15})
 
 
 def measure(session: Session, cases: list[str], formats: list[str]) -> None:
     prepare(session)
-    if "generate" in cases:  # The model's own dtype is the default format.
-        with_default = session.options.formats or ["float32", *formats]
-        _Bench(session, list(with_default), "float32").decode("generate")
+    # The model's own dtype is the default format.
+    with_default = list(session.options.formats or ["float32", *formats])
+    if "generate" in cases:
+        _Bench(session, with_default, "float32").decode("generate")
     if "generate-bf16" in cases:
         _Bench(session, ["bfloat16"], "bfloat16").decode("generate-bf16")
     if samples := [case for case in cases if case.startswith("samples")]:
-        _Bench(session, formats, "float32").samples(samples)
+        _Bench(session, with_default, "float32").samples(samples)
