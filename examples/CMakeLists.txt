@@ -2,7 +2,8 @@ add_executable(quickstart quickstart.cpp)
 target_link_libraries(quickstart PRIVATE pagedkv::pagedkv)
 
 add_test(NAME quickstart COMMAND quickstart)
-set_tests_properties(quickstart PROPERTIES PASS_REGULAR_EXPRESSION "reused 100 of 110 tokens")
+set_tests_properties(quickstart PROPERTIES PASS_REGULAR_EXPRESSION
+  "two branches of 108 tokens use 320 KiB\na later request reused 100 of 110 tokens")
 
 add_executable(continuous_batching continuous_batching.cpp)
 target_link_libraries(continuous_batching PRIVATE pagedkv::pagedkv)

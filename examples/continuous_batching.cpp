@@ -1,6 +1,9 @@
-// A serving loop in a cache too small for its requests: admission by `fits`, chunked prefill mixed
-// with decoding, a reused system prompt, and preemption to a record and back. After a restart, the
-// prompts come from a slow store, for which no step waits.
+// A serving loop with continuous batching. It admits a request when `fits` says that there is room,
+// mixes chunks of prompts with decoding, and reuses a shared system prompt.
+//
+// It serves the same requests three times, and checks that the answers agree: in a large cache; in
+// one so small that requests are preempted to files and loaded back; and after a restart, when the
+// prompts are prefetched from a slow store while other requests go on decoding.
 #include <pagedkv/pagedkv.h>
 
 #include <algorithm>
@@ -32,7 +35,7 @@ constexpr int64_t kDim = 32;
 constexpr int64_t kPageSize = 16;
 constexpr int64_t kPageBytes = 2 * kPageSize * kDim * sizeof(float);
 constexpr int64_t kStepTokens = 48;  // Bounds how long a prefill can hold up decoding.
-constexpr int64_t kLookahead = 4;    // Prompts that are fetched earlier might be evicted again.
+constexpr int64_t kLookahead = 4;    // Requests to prefetch. More might be evicted before use.
 
 /// Stands in for a model of one layer. Returns the next token for each sequence of the batch.
 std::vector<Token> forward(pagedkv::Cache& cache, std::span<const Append> batch) {
@@ -121,8 +124,8 @@ class Server {
     waiting_ = std::move(requests);
     while (!waiting_.empty() || !running_.empty()) {
       prefetch_next();
-      if (running_.empty())
-        waiting_.front().prefetch.value().wait();  // There is nothing to hold up.
+      // With nothing running, waiting for the store delays no other request.
+      if (running_.empty()) waiting_.front().prefetch.value().wait();
       const Clock::time_point start = Clock::now();
       while (admit_next()) {
       }
@@ -148,7 +151,8 @@ class Server {
     return folder_ / (std::to_string(request.id) + ".safetensors");
   }
 
-  /// Oldest first, so those that decode come before a prompt, which takes what is left.
+  /// The next batch, of up to `budget` tokens. Older requests come first, so each one that is
+  /// decoding gets its token, and a new prompt gets the rest of the budget.
   std::vector<Append> plan(int64_t budget) {
     std::vector<Append> batch;
     for (Request& request : running_) {
@@ -169,8 +173,8 @@ class Server {
     }
   }
 
-  /// Admits a request if its prefix has come, this step has room for it, and the cache for the rest
-  /// of its prompt.
+  /// Admits the next request if its prefetch is done, this step has tokens to spare, and the cache
+  /// has room for the rest of its prompt.
   bool admit_next() {
     if (waiting_.empty()) return false;
     Request& request = waiting_.front();
@@ -180,8 +184,8 @@ class Server {
     for (const Append& append : batch) planned += std::ssize(append.tokens);
     if (planned == kStepTokens) return false;
 
-    // An empty sequence stands in, so that a refusal pins nothing, counts nothing and reads no
-    // record.
+    // Ask about an empty sequence first. Opening the real one would hold pages, count as a look-up
+    // or read a file, all for a request that may be refused.
     pagedkv::Sequence stand_in = cache_.sequence();
     const int64_t hit = request.preempted ? 0 : cache_.match(request.tokens);
     batch.push_back({.sequence = &stand_in, .count = std::ssize(request.tokens) - hit});
@@ -204,7 +208,7 @@ class Server {
         ++request;
       } else {
         answers_[request->id] = request->tokens;
-        request = running_.erase(request);  // Closes it; its pages stay cached.
+        request = running_.erase(request);  // This closes the sequence. Its pages stay cached.
       }
     }
   }
@@ -227,7 +231,7 @@ class Server {
   int64_t preemptions_ = 0;
 };
 
-/// A system prompt of 100 tokens, and a question of each request's own.
+/// Each request has the same system prompt of 100 tokens, followed by a question of its own.
 std::list<Request> make_requests() {
   std::list<Request> requests;
   for (int id = 0; id < 12; ++id) {

@@ -1,10 +1,9 @@
-// A chat that never ends, in a fixed budget: an int8 cache that keeps its first and its latest
-// tokens.
+// A chat of any length in 128 KiB. Its int8 cache keeps only the first few tokens and the latest.
 //
 //   endless_chat FILE TURNS
 //
-// goes on from FILE if it exists, takes TURNS more turns, and saves the chat there. Each turn
-// prints a checksum of every attention output, so runs can be compared bit for bit.
+// It resumes the chat in FILE if that exists, takes TURNS more turns, and saves the chat there.
+// Each turn prints a checksum of its attention outputs, so runs can be compared bit for bit.
 #include <errno.h>
 #include <inttypes.h>
 #include <pagedkv/pagedkv_c.h>
@@ -79,7 +78,7 @@ static uint64_t forward(pagedkv_cache* cache, pagedkv_sequence* chat, const int6
   return hash;
 }
 
-// A message in one pass, then a reply token by token.
+// Prefills a message in one pass, and then decodes a reply token by token.
 static void take_turn(pagedkv_cache* cache, pagedkv_sequence* chat) {
   int64_t length;
   check(pagedkv_sequence_length(chat, &length));
@@ -100,7 +99,8 @@ static void take_turn(pagedkv_cache* cache, pagedkv_sequence* chat) {
 }
 
 static pagedkv_cache* make_cache(void) {
-  // By rank, the model never sees a distance greater than the window, however long the chat.
+  // With `by_rank`, RoPE numbers the visible tokens without gaps. So the model never sees a
+  // distance greater than the window, however long the chat.
   const pagedkv_rope rope = {.struct_size = sizeof rope, .by_rank = 1};
   const pagedkv_layer layer = {.struct_size = sizeof layer,
                                .query_heads = kQueryHeads,
@@ -121,7 +121,8 @@ static pagedkv_cache* make_cache(void) {
 
 static pagedkv_sequence* open_chat(pagedkv_cache* cache, const char* path) {
   pagedkv_sequence* chat;
-  const pagedkv_status status = pagedkv_cache_load(cache, path, &chat);  // With its slide.
+  // A loaded sequence remembers its sliding window, so only a new one needs `slide`.
+  const pagedkv_status status = pagedkv_cache_load(cache, path, &chat);
   if (status == PAGEDKV_IO_ERROR && pagedkv_last_errno() == ENOENT) {
     check(pagedkv_cache_sequence(cache, NULL, 0, NULL, &chat));
     check(pagedkv_sequence_slide(chat, kWindow, kSinks));

@@ -1,7 +1,8 @@
 """An engine that keeps its own tensors, in vLLM's layout, and attends on them in place.
 
-pagedkv does the bookkeeping too. The example grows a tree of 20 forked sequences, and checks every
-step against dense attention over a private copy of each sequence.
+`Engine` is the part to copy. A `Cache` on the device "external" tells it which pages to use, and
+the operators write and attend. The rest grows a tree of 20 forked sequences, and checks every step
+against dense attention over a private copy of each sequence.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from pagedkv import ops
 
 Array = NDArray[Any]
 LAYERS, QUERY_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, PAGES = 4, 32, 4, 64, 16, 64
-PAGE_BYTES = LAYERS * 2 * PAGE_SIZE * KV_HEADS * HEAD_DIM * 2
+PAGE_BYTES = LAYERS * 2 * PAGE_SIZE * KV_HEADS * HEAD_DIM * 2  # Keys and values, in float16.
 
 
 def attention(q: Array, k: Array, v: Array) -> Array:
@@ -45,7 +46,9 @@ class Engine:
         out = np.empty_like(q)
         with self.cache.step(batch) as step:
             table = step.page_table()
+            # A fork gets its own copy of a shared page before it writes there.
             ops.copy_blocks(self.keys, self.values, table.copies)
+            # The table lists all pages end to end, and the plan wants a row for each sequence.
             block_tables = np.full((len(batch), np.diff(table.indptr).max()), -1, np.int32)
             for row, pages in enumerate(np.split(table.indices, table.indptr[1:-1])):
                 block_tables[row, : len(pages)] = pages

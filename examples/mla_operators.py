@@ -1,4 +1,4 @@
-"""Multi-head latent attention in two ways, which give the same result.
+"""Computes multi-head latent attention (MLA) in two ways, and checks that they agree.
 
 As in TensorRT-LLM's prefill, the operators store latent tokens in the caller's pools, load them
 back, and lay out their up-projection for an ordinary paged kernel. A latent layer of `Cache` never

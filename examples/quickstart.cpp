@@ -39,7 +39,7 @@ void forward(pagedkv::Cache& cache, std::span<const pagedkv::Append> batch) {
                 slice(kQueryHeads + kKvHeads, kKvHeads),
                 {out.data(), pagedkv::DType::kFloat32, {tokens, kQueryHeads, kHeadDim}});
   }
-  step.commit();  // Had an exception come first, every sequence would be as it was.
+  step.commit();  // If an exception comes before this, every sequence stays as it was.
 }
 
 }  // namespace
@@ -62,11 +62,13 @@ int main() {
     for (int i = 0; i < 8; ++i) {
       forward(cache, std::array{pagedkv::Append{&first, 1}, pagedkv::Append{&second, 1}});
     }
+    // The branches share three full pages, and each has a fourth of its own. A page is 64 KiB.
     std::cout << "two branches of " << first.length() << " tokens use "
               << cache.stats().used_bytes / 1024 << " KiB\n";
   }
 
-  // Both are closed, but the prompt came with ids, so its pages stay cached.
+  // Both branches are now closed. The prompt was stepped with its token ids, so its pages stay
+  // cached, and a longer prompt that begins with it computes only the rest.
   prompt.resize(110, 7);
   pagedkv::Sequence later = cache.sequence(prompt);
   const int64_t hit = later.length();

@@ -38,7 +38,7 @@ class ToyModel:
         return [int(token) for token in (x @ self.unembed).argmax(axis=1)]
 
     def draft(self, root: int, depth: int = 3, branches: int = 2) -> tuple[list[int], list[int]]:
-        """A tree of guesses made without attention: its tokens, and the index of each's parent."""
+        """Guesses a tree without attention. Returns its tokens, and the index of each parent."""
         tokens, parents = [root], [-1]
         for node in range(sum(branches**level for level in range(depth))):
             for guess in np.argsort(-self.embed[tokens[node]] @ self.unembed)[:branches]:
@@ -69,6 +69,7 @@ def decode_with_trees(prompt: list[int], length: int) -> tuple[list[int], int]:
         child = {edge: node for node, edge in enumerate(zip(parents, tokens, strict=True))}
         with model.cache.step({sequence: tokens}, parents={sequence: parents}) as step:
             best = model.predict(step, tokens)
+            # Follow the tree from its root for as long as it has the token that the model chose.
             path = [0]
             while (edge := (path[-1], best[path[-1]])) in child:
                 path.append(child[edge])
