@@ -9,7 +9,9 @@ from manual import PAGES, ROOT, anchors, links
 PATH = re.compile(r"(?<![\w/.])(?:\.ci|bench|cmake|docs|examples|scripts|src|tests)/[\w/.-]*[\w/]")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sorted({*PAGES, *ROOT.glob("bench/*.md")}), ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for link in map(urlsplit, links(page)):
         if link.scheme:
