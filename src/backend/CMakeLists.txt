@@ -35,4 +35,24 @@ if(NOT PAGEDKV_SANITIZE)
                               PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>")
 endif()
 
+# The kernels take most of the build's time, and x86-64 has three sets of them.
+option(PAGEDKV_NATIVE "Compile only the CPU kernels that are best for this machine" OFF)
+if(PAGEDKV_NATIVE AND NOT CMAKE_CROSSCOMPILING)
+  try_run(probe_status probe_compiled
+    SOURCE_FROM_CONTENT probe.cpp [[
+      #include <cstdio>
+      #include "platform/cpu_features.cpp"
+      int main() {
+        const auto widest = pagedkv::detect_instruction_set();
+        if (widest == pagedkv::InstructionSet::kAvx2) std::printf("PAGEDKV_ONLY_AVX2");
+        if (widest >= pagedkv::InstructionSet::kAvx512) std::printf("PAGEDKV_ONLY_AVX512");
+      }]]
+    CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${PROJECT_SOURCE_DIR}/src CXX_STANDARD 20
+    NO_CACHE RUN_OUTPUT_VARIABLE only)
+  if(probe_compiled AND probe_status EQUAL 0 AND only)
+    set_property(SOURCE ${highway_sources} cpu/kernel_set.cpp TARGET_DIRECTORY pagedkv_objects
+                 APPEND PROPERTY COMPILE_DEFINITIONS ${only})
+  endif()
+endif()
+
 add_subdirectory(cuda)

@@ -5,7 +5,15 @@
 #define HWY_IS_DEBUG_BUILD 0
 #define HWY_DISABLE_PCLMUL_AES
 #if defined(__x86_64__)
+#if defined(PAGEDKV_ONLY_AVX512)  // The CMake option PAGEDKV_NATIVE defines one of these two.
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_BASELINE_TARGETS HWY_AVX3
+#elif defined(PAGEDKV_ONLY_AVX2)
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_BASELINE_TARGETS HWY_AVX2
+#else
 #define HWY_COMPILE_ALL_ATTAINABLE
+#endif
 #define HWY_DISABLED_TARGETS (~(HWY_SSE2 | HWY_AVX2 | HWY_AVX3))
 #else
 #define HWY_COMPILE_ONLY_STATIC

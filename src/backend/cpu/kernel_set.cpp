@@ -35,10 +35,16 @@ PAGEDKV_DECLARE_KERNELS(N_AVX3)
 PAGEDKV_DECLARE_KERNELS(N_AVX2)
 PAGEDKV_DECLARE_KERNELS(N_SSE2)
 constexpr KernelSet kKernelSets[] = {
+#if !defined(PAGEDKV_ONLY_AVX2)
     {"avx512vnni", InstructionSet::kAvx512Vnni, PAGEDKV_KERNELS(N_AVX3, kVnniTiles)},
     {"avx512", InstructionSet::kAvx512, PAGEDKV_KERNELS(N_AVX3, kTiles)},
+#endif
+#if !defined(PAGEDKV_ONLY_AVX512)
     {"avx2", InstructionSet::kAvx2, PAGEDKV_KERNELS(N_AVX2, kTiles)},
+#endif
+#if !defined(PAGEDKV_ONLY_AVX512) && !defined(PAGEDKV_ONLY_AVX2)
     {"portable", InstructionSet::kBaseline, PAGEDKV_KERNELS(N_SSE2, kTiles)},
+#endif
 };
 #else
 PAGEDKV_DECLARE_KERNELS(HWY_NAMESPACE)
@@ -51,6 +57,9 @@ constexpr KernelSet kKernelSets[] = {
 std::span<const KernelSet> supported_kernel_sets() {
   static const KernelSet* const best = std::ranges::find_if(
       kKernelSets, [widest = detect_instruction_set()](auto& set) { return set.needs <= widest; });
+  require(best != std::end(kKernelSets),
+          "this pagedkv was built with PAGEDKV_NATIVE=ON on another CPU, and has no kernels for "
+          "this one; build it again here, in an empty folder");
   return {best, std::end(kKernelSets)};
 }
 
@@ -62,7 +71,8 @@ const KernelSet& choose_kernel_set(int64_t max_panel) {
     if (forced.empty() ? set.attention.panel <= max_panel : forced == set.name) return set;
   }
   // "portable" means the baseline everywhere, though on Arm that is called "neon".
-  if (forced.empty() || forced == "portable") return sets.back();
+  const bool has_baseline = sets.back().needs == InstructionSet::kBaseline;
+  if (forced.empty() || (forced == "portable" && has_baseline)) return sets.back();
   std::string names;
   for (const KernelSet& set : sets) names += concat(" ", set.name);
   fail("PAGEDKV_CPU_TARGET is '", forced, "'; unset it, or name one that this CPU runs:", names);

@@ -25,7 +25,8 @@ struct KernelSet {
   const MoveKernels& moves;
 };
 
-/// The sets that this CPU can run, the best first.
+/// The sets of this build that this CPU can run, the best first.
+/// Errors: InvalidArgument if there is none, as when a PAGEDKV_NATIVE build is moved.
 std::span<const KernelSet> supported_kernel_sets();
 
 /// The one that PAGEDKV_CPU_TARGET names, or else the best whose panel is at most `max_panel`.
