@@ -1,10 +1,12 @@
 # Sourced by the scripts. `setup EXTRA...` leaves $VENV/bin/python with pagedkv, built from this
-# checkout, and with those extras of pyproject.toml. It needs a C++20 compiler and Python 3.11+,
-# which CXX and PYTHON can name. It redoes only what has changed, and prints to stderr alone.
+# checkout, and with those extras of pyproject.toml; the command is $VENV/bin/pagedkv. It needs a
+# C++20 compiler and Python 3.11+, which CXX and PYTHON can name. It redoes only what has changed,
+# and prints to stderr alone.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)
 VENV=$ROOT/.venv
 BUILD=$ROOT/build-venv
+NATIVE=OFF  # The tests and the benchmark need the kernels of every instruction set.
 JOBS=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}
 
 fail() {
@@ -28,7 +30,7 @@ make_venv() {
     echo "Making $VENV"
     "$python" -m venv "$VENV" || fail "Python has no venv module (on Debian: python3-venv)"
     rm -f "$VENV"/installed-*
-    "$VENV/bin/python" -m pip install --quiet uv || fail "could not install uv"
+    "$VENV/bin/python" -m pip install --quiet --force-reinstall uv || fail "could not install uv"
     return
   done
   fail "Python 3.11 or later is needed; set PYTHON if it goes by another name"
@@ -53,12 +55,24 @@ install_requirements() {
   if grep -q torch "$2"; then
     UV_HTTP_RETRIES=0 UV_HTTP_CONNECT_TIMEOUT=5 "${uv[@]}" --torch-backend cpu -r "$2" \
       2>/dev/null && return
-    echo "note: could not install from the index of torch's CPU build, so the default index is" \
-      "used. On Linux its torch is the CUDA build, which takes about 6 GB." >&2
+    if [[ $OSTYPE == linux* ]] && ! "$VENV/bin/uv" pip show -q --python "$1/bin/python" torch; then
+      echo "note: torch's CPU build could not be installed from its own index, so the CUDA build" \
+        "comes next. It runs on a CPU too, but takes about 6 GB. To avoid that, press Ctrl-C," \
+        "install the torch of your choice in $1, and start again." >&2
+    fi
   fi
   # Unlike uv, pip follows a mirror named in pip.conf.
   "${uv[@]}" --quiet -r "$2" ||
     "$VENV/bin/python" -m pip --python "$1/bin/python" install --quiet -r "$2"
+}
+
+# A package whose installation was interrupted passes for installed, though it lacks files. Both uv
+# and pip write INSTALLER after those files.
+forget_partial_packages() {
+  local info
+  for info in "$VENV"/lib/python*/site-packages/*.dist-info; do
+    [[ -e $info/INSTALLER ]] || rm -rf "$info"
+  done
 }
 
 install_extra() {
@@ -66,6 +80,7 @@ install_extra() {
   wanted=$(requirements "$1") || fail "pyproject.toml has no extra called $1"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   echo "Installing" $wanted
+  forget_partial_packages
   echo "$wanted" >"$stamp.txt"
   install_requirements "$VENV" "$stamp.txt" || fail "could not install the packages above"
   mv "$stamp.txt" "$stamp"
@@ -107,15 +122,17 @@ wanted_cuda() {
 
 # Configures $BUILD with any further CMake options.
 configure() {
+  [[ -f $BUILD/build.ninja ]] || set -- --fresh "$@"  # A first attempt may have been cut short.
   silently cmake -S "$ROOT" -B "$BUILD" -G Ninja -DPAGEDKV_BUILD_PYTHON=ON \
     -DPython_EXECUTABLE="$VENV/bin/python" -DPAGEDKV_CUDA="$(wanted_cuda)" \
-    ${PAGEDKV_WERROR:+-DPAGEDKV_WERROR="$PAGEDKV_WERROR"} "$@" ||
+    -DPAGEDKV_NATIVE=$NATIVE ${PAGEDKV_WERROR:+-DPAGEDKV_WERROR="$PAGEDKV_WERROR"} "$@" ||
     fail "CMake could not configure $BUILD"
 }
 
 is_configured() {
   [[ -f $BUILD/build.ninja ]] &&
     grep -qx "PAGEDKV_CUDA:STRING=$(wanted_cuda)" "$BUILD/CMakeCache.txt" &&
+    grep -qx "PAGEDKV_NATIVE:BOOL=$NATIVE" "$BUILD/CMakeCache.txt" &&
     grep -qx "PAGEDKV_WERROR:BOOL=${PAGEDKV_WERROR:-.*}" "$BUILD/CMakeCache.txt"
 }
 
@@ -131,6 +148,26 @@ run_pytest_in() {
   OMP_NUM_THREADS=1 "$1/bin/pytest" -n "$((JOBS < 4 ? JOBS : 4))" --dist worksteal "${@:2}"
 }
 
+# Runs the pagedkv command, which is built first if it is missing or older than the library.
+run_command() {
+  local command=$BUILD/bin/pagedkv
+  if [[ ! -x $command || $BUILD/src/libpagedkv.a -nt $command ]]; then
+    echo "Building the pagedkv command" >&2
+    silently "$VENV/bin/cmake" --build "$BUILD" --parallel "$JOBS" --target pagedkv_command ||
+      fail "the pagedkv command did not build; run scripts/demo or scripts/test first"
+  fi
+  exec "$command" "$@"
+}
+
+# The demo has no use for the command, so what goes into $VENV is a script that builds it on demand.
+install_command() {
+  local script=$VENV/bin/pagedkv
+  printf '#!/usr/bin/env bash\n. %q\nrun_command "$@"\n' "$ROOT/scripts/lib/setup/setup.sh" \
+    >"$script.$$"
+  chmod +x "$script.$$"
+  mv -f "$script.$$" "$script"
+}
+
 setup() {
   setup_tools "$@"
   is_configured || configure
@@ -138,4 +175,16 @@ setup() {
   local site
   site=$("$VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$BUILD/python" >"$site/pagedkv.pth"
+  install_command
 } >&2
+
+# Like `setup` with no extras, but it compiles only what the demo runs: the best kernels for this
+# CPU. A build that has all the kernels already keeps them, so that none is compiled twice.
+setup_for_demo() {
+  PAGEDKV_CUDA=OFF
+  if ! compgen -G "$BUILD/python/pagedkv/_core*.so" >/dev/null ||
+    grep -qx PAGEDKV_NATIVE:BOOL=ON "$BUILD/CMakeCache.txt"; then
+    NATIVE=ON
+  fi
+  setup
+}

@@ -39,40 +39,35 @@ def save_model(folder, kind, chat_template=None):
     [
         TEXT.encode(),
         TEXT.replace("\n", "\r").encode(),
-        WINDOWS_TEXT.encode("cp1252") + b"\r\n\x1a",
+        WINDOWS_TEXT.encode() + b"\r\n\x1a",
+        WINDOWS_TEXT.encode("utf-8-sig"),
         b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        *(
-            WINDOWS_TEXT.encode(encoding)
-            for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-        ),
     ],
 )
-def test_text_is_read_however_it_was_saved(demo, tmp_path, data):
+def test_utf8_is_read_however_it_was_saved(demo, tmp_path, data):
     (tmp_path / "text").write_bytes(data)
-    assert demo.read_document(tmp_path / "text").text == TEXT
+    assert demo.read_document(tmp_path / "text", demo.parse_arguments([]).encoding) == TEXT
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Latarnia stoi na północnym brzegu wyspy. Źródło słodkiej wody leży tuż obok.", "1250"),
-        ("Deniz feneri adanın kuzeyindeki kayalıkta duruyor. İçme suyu yağmurdan gelir.", "1254"),  # noqa: RUF001
-        ("Die Fähre fährt um neun, die Überfahrt dauert größtenteils siebzig Minuten.", "1252"),
-        ("The ferry costs £5 for each of the passengers.", "1252"),
-        ("Маяк", "1251"),
-        ("Маяк стоит далеко", "1251"),
+        ("Latarnia stoi na północnym brzegu.\nŹródło słodkiej wody leży tuż obok.", "cp1250"),
+        ("Deniz feneri adanın kuzeyindeki kayalıkta.\nİçme suyu yağmurdan gelir.", "cp1254"),  # noqa: RUF001
+        ("Maják stojí na severním břehu.", "iso-8859-2"),
+        ("The ferry costs £5 for each of the passengers.", "cp1252"),
+        ("Маяк стоит далеко", "cp1251"),
+        ("Маяк", "utf-16-le"),
+        *(("灯台は北の崖にあります", name) for name in ("shift_jis", "iso-2022-jp", "utf-16-le")),
+        *((TEXT, name) for name in ("cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
     ],
 )
-def test_a_windows_code_page_is_detected_and_called_a_guess(demo, tmp_path, text, encoding):
-    (tmp_path / "text").write_bytes(text.encode(f"cp{encoding}"))
-    document = demo.read_document(tmp_path / "text")
-    assert (document.text, document.guessed_encoding) == (text, f"windows-{encoding}")
-
-
-def test_another_script_is_read_once_its_encoding_is_named(demo, tmp_path):
-    (tmp_path / "text").write_bytes("灯台は北の崖にあります".encode("shift_jis"))
-    assert demo.read_document(tmp_path / "text", "shift_jis").text == "灯台は北の崖にあります"
+def test_another_encoding_is_refused_until_it_is_named(demo, tmp_path, capsys, text, encoding):
+    path = tmp_path / "text"
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert demo.main([str(path)]) == 1
+    assert "--encoding" in capsys.readouterr().err
+    assert demo.read_document(path, encoding) == text
 
 
 @pytest.mark.parametrize(
@@ -80,16 +75,17 @@ def test_another_script_is_read_once_its_encoding_is_named(demo, tmp_path):
     [
         (None, [], "No such file"),
         (b"", [], "is empty"),
-        (" \r\n".encode("utf-16"), [], "is empty"),
+        (" \r\n".encode("utf-8-sig"), [], "is empty"),
         (b"%PDF-1.7", [], "is a PDF"),
         (b"PK\x03\x04", [], "Word"),
         (b"a\0\0b\0\0", [], "binary"),
         (b"one\ntwo\x01\x02", [], "binary data ('\\x01' in line 2)"),
-        ("Маяк".encode("utf-16-le"), [], "--encoding"),
-        ("灯台は北の崖にあります".encode("utf-16-le"), [], "--encoding"),
-        ("café\nthé, café".encode()[:-1], [], "cut short in line 2"),
-        ("café\nthé, ".encode() + b"caf\xe9 au lait", [], "damaged or cut short in line 2"),
-        (TEXT.encode("utf-16")[:-1], [], "--encoding"),
+        (TEXT.encode("utf-16"), [], "is UTF-16; add --encoding utf-16"),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), [], "add --encoding utf-16"),
+        (TEXT.encode("utf-32"), [], "is UTF-32; add --encoding utf-32"),
+        ("café\nthé, café".encode()[:-1], [], "line 2 of"),
+        ("café\nthé, ".encode() + b"caf\xe9 au lait", [], "line 2 of"),
+        (TEXT.encode("utf-16")[:-1], ["--encoding", "utf-16"], "Unless the file is damaged"),
         (b"text", ["--encoding", "runes"], "runes"),
         (b"text", ["--model", "{folder}"], "cannot load the model"),
     ],
@@ -121,7 +117,8 @@ def test_a_text_longer_than_the_context_is_cut_reused_and_compared(
     first, second = map(int, re.findall(r"(\d+) reused, 5 generated", output))
     assert first == 0
     assert second > kept > 100
-    assert "The tokens agree: all 10 are the same." in output
+    assert "The answers agree: all 10 tokens are the same." in output
+    assert "times as fast as one plain generate() of stock Transformers" in output
     assert demo.main([*options, "-q", "Why? " * 60]) == 1
     assert "no room for the text" in capsys.readouterr().err
 
@@ -132,7 +129,7 @@ def test_a_second_run_starts_from_the_store(demo, tmp_path, capsys):
     for question in ("Why?", "How?"):
         assert demo.main([*options, "--store", str(tmp_path / "kv"), "-q", question]) == 0
         output = capsys.readouterr().out
-        assert "The tokens agree" in output
+        assert "The answers agree" in output
         reused.append(int(re.search(r"(\d+) reused, 5 generated", output)[1]))
     assert reused[0] == 0
     assert reused[1] >= 128
