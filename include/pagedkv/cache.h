@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -21,6 +20,7 @@ namespace pagedkv {
 class Store;
 
 namespace detail {
+struct Access;
 struct CacheImpl;
 }  // namespace detail
 
@@ -139,13 +139,6 @@ class PAGEDKV_API Cache {
   /// Waits until all that has been committed so far is in the stores, or counted in `store_errors`.
   void flush();
 
-  /// Whether `flush` would have nothing to do, and no prefetch is under way.
-  [[nodiscard]] bool is_flushed() const;
-
-  /// `flush` for a process that is shutting down. Returns false if `timeout` passes first. From now
-  /// on prefetches are cancelled, and a store that fails gets no more writes.
-  bool drain(std::optional<std::chrono::milliseconds> timeout = {});
-
   /// Why `store_errors` last rose, if it ever has.
   [[nodiscard]] std::optional<std::string> last_store_error() const;
 
@@ -168,6 +161,7 @@ class PAGEDKV_API Cache {
   [[nodiscard]] int64_t page_count() const;
 
  private:
+  friend struct detail::Access;
   std::shared_ptr<detail::CacheImpl> impl_;
 };
 

@@ -6,7 +6,6 @@
 #include "pagedkv/device.h"
 #include "pagedkv/error.h"
 #include "pagedkv/executor.h"
-#include "pagedkv/interrupt.h"
 #include "pagedkv/layer.h"
 #include "pagedkv/merge.h"
 #include "pagedkv/ops.h"

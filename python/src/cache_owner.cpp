@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "cache/shutdown.h"
 #include "gil.h"
 
 namespace pagedkv::python {
@@ -30,7 +31,7 @@ bool gave_up_at_exit = false;
 
 /// Whether nothing is left to write or to fetch.
 bool is_drained(CacheAndStores& parts) noexcept try {
-  return parts.cache.drain(std::chrono::milliseconds(0));
+  return drain(parts.cache, std::chrono::milliseconds(0));
 } catch (const std::exception&) {
   return true;  // It is inherited from before a fork, and its writes are the parent's.
 }
@@ -44,7 +45,7 @@ std::future<void> drain_in_background(SharedCache parts, bool last) {
   std::promise<void> done;
   std::future<void> result = done.get_future();
   std::thread([parts = std::move(parts), last, done = std::move(done)]() mutable {
-    parts->cache.drain();
+    drain(parts->cache);
     if (last && !parts->python_stores.empty()) with_gil([&] { disconnect(parts->python_stores); });
     parts.reset();
     done.set_value();
@@ -93,7 +94,7 @@ CacheOwner::CacheOwner(CacheAndStores parts)
 }
 
 void CacheOwner::start_collection(bool full) noexcept try {
-  shown_ = parts_->cache.is_flushed();
+  shown_ = is_flushed(parts_->cache);
   // The last tokens of an open sequence wait for a flush, and nobody would ever ask for one if only
   // the store keeps the cache alive.
   if (!shown_ && full && ++idle_collections_ == 2) {
@@ -154,8 +155,8 @@ bool finish_writes() {
     drains.emplace_back(drain_in_background(std::move(parts), false), std::move(stores));
   }
   gave_up_at_exit = true;  // It stays true if a handler raises.
-  const bool finished = std::ranges::all_of(drains, [](const auto& drain) {
-    return wait_for(drain.first, drain.second, kSilenceAtExit, handler_raised);
+  const bool finished = std::ranges::all_of(drains, [](const auto& each) {
+    return wait_for(each.first, each.second, kSilenceAtExit, handler_raised);
   });
   gave_up_at_exit = !finished;
   return finished;

@@ -12,7 +12,7 @@
 #include <functional>
 #include <optional>
 
-#include "pagedkv/interrupt.h"
+#include "base/interrupt.h"
 
 namespace pagedkv::python {
 

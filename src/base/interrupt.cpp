@@ -1,9 +1,8 @@
-#include "pagedkv/interrupt.h"
+#include "base/interrupt.h"
 
 #include <utility>
 
 #include "base/check.h"
-#include "base/interrupt.h"
 
 namespace pagedkv {
 namespace {
@@ -11,20 +10,6 @@ namespace {
 thread_local InterruptScope* innermost_scope = nullptr;
 
 }  // namespace
-
-struct detail::InterruptAccess {
-  static bool should_stop(InterruptScope& scope) {
-    if (scope.stopped_) return true;
-    const Deadline now = std::chrono::steady_clock::now();
-    // The first check only starts the clock, so that a short call never asks.
-    if (scope.next_check_ == Deadline()) scope.next_check_ = now + kInterruptPeriod;
-    if (now < scope.next_check_) return false;
-    const InterruptScope asking([] { return false; });  // The host's own calls must not ask again.
-    scope.stopped_ = scope.should_stop_();
-    scope.next_check_ = std::chrono::steady_clock::now() + kInterruptPeriod;
-    return scope.stopped_;
-  }
-};
 
 InterruptScope::InterruptScope(std::function<bool()> should_stop)
     : should_stop_(std::move(should_stop)), outer_(innermost_scope) {
@@ -35,9 +20,18 @@ InterruptScope::InterruptScope(std::function<bool()> should_stop)
 InterruptScope::~InterruptScope() { innermost_scope = outer_; }
 
 void check_interrupt() {
-  if (innermost_scope != nullptr && detail::InterruptAccess::should_stop(*innermost_scope)) {
-    throw Interrupted("the call was interrupted");
+  if (innermost_scope == nullptr) return;
+  InterruptScope& scope = *innermost_scope;
+  if (!scope.stopped_) {
+    const Deadline now = std::chrono::steady_clock::now();
+    // The first check only starts the clock, so that a short call never asks.
+    if (scope.next_check_ == Deadline()) scope.next_check_ = now + kInterruptPeriod;
+    if (now < scope.next_check_) return;
+    const InterruptScope asking([] { return false; });  // The host's own calls must not ask again.
+    scope.stopped_ = scope.should_stop_();
+    scope.next_check_ = std::chrono::steady_clock::now() + kInterruptPeriod;
   }
+  if (scope.stopped_) throw Interrupted("the call was interrupted");
 }
 
 }  // namespace pagedkv

@@ -160,6 +160,7 @@ struct Access {
   static Sequence wrap(std::shared_ptr<SequenceImpl> impl) { return Sequence(std::move(impl)); }
   static Step wrap(std::unique_ptr<StepImpl> impl) { return Step(std::move(impl)); }
   static Prefetch wrap(std::unique_ptr<PrefetchImpl> impl) { return Prefetch(std::move(impl)); }
+  static const std::shared_ptr<CacheImpl>& impl(const Cache& handle) { return handle.impl_; }
   static const std::shared_ptr<SequenceImpl>& impl(const Sequence& handle) { return handle.impl_; }
 };
 

@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "base/interrupt.h"
 #include "cache/impl.h"
+#include "cache/shutdown.h"
 #include "tiers/saved/saved_sequence.h"
 
 namespace pagedkv {
@@ -60,19 +61,19 @@ void Cache::flush() {
   if (cache.stores) cache.stores->flush(lock);
 }
 
-bool Cache::is_flushed() const {
-  detail::CacheImpl& cache = detail::impl_of("is_flushed", impl_);
-  const auto lock = cache.lock("is_flushed");
-  return !cache.stores || cache.stores->is_flushed();
+bool is_flushed(const Cache& cache) {
+  detail::CacheImpl& impl = detail::impl_of("is_flushed", detail::Access::impl(cache));
+  const auto lock = impl.lock("is_flushed");
+  return !impl.stores || impl.stores->is_flushed();
 }
 
-bool Cache::drain(std::optional<std::chrono::milliseconds> timeout) {
+bool drain(Cache& cache, std::optional<std::chrono::milliseconds> timeout) {
   constexpr std::chrono::milliseconds kForever = std::chrono::years(100);  // More would overflow.
-  detail::CacheImpl& cache = detail::impl_of("drain", impl_);
+  detail::CacheImpl& impl = detail::impl_of("drain", detail::Access::impl(cache));
   const auto wait = std::clamp(timeout.value_or(kForever), {}, kForever);
   const Deadline deadline = wait == kForever ? Deadline::max() : Deadline::clock::now() + wait;
-  auto lock = cache.lock("drain");
-  return !cache.stores || cache.stores->drain(lock, deadline);
+  auto lock = impl.lock("drain");
+  return !impl.stores || impl.stores->drain(lock, deadline);
 }
 
 std::optional<std::string> Cache::last_store_error() const {

@@ -156,8 +156,6 @@ void method(Signature Class::*) {}
   method<bool() const>(&Prefetch::done);
   method<void() const>(&Prefetch::wait);
   method<void()>(&Cache::flush);
-  method<bool() const>(&Cache::is_flushed);
-  method<bool(optional<std::chrono::milliseconds>)>(&Cache::drain);
   method<optional<string>() const>(&Cache::last_store_error);
   method<Step(span<const Append>, const StepOptions&)>(&Cache::step);
   method<bool(span<const Append>, const StepOptions&) const>(&Cache::fits);

@@ -15,6 +15,7 @@
 #include <thread>
 #include <vector>
 
+#include "cache/shutdown.h"
 #include "platform/thread_pool.h"
 #include "support/invariants.h"
 
@@ -236,7 +237,7 @@ TEST_P(Stress, EveryByteIsAccountedFor) {
       });
     }
   }
-  cache.drain();
+  drain(cache);
   invariants.expect_after("drain");
   EXPECT_GE(pool->calls, 20);
   EXPECT_GT(pool->worker_tasks, 0);

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+# No header that is installed declares these. A Python module that links the library needs them.
+FOR_PYTHON = {"InterruptScope", "Interrupted", "drain", "is_flushed"}
+
 library, include = sys.argv[1:]
 headers = "\n".join(path.read_text() for path in Path(include, "pagedkv").glob("*.h"))
 code = re.sub(r"//.*|/\*(?s:.*?)\*/|^#.*", "", headers, flags=re.MULTILINE)
-words = set(re.findall(r"\w+", code))
-declared = {
+words = FOR_PYTHON | set(re.findall(r"\w+", code))
+declared = FOR_PYTHON | {
     kind or function
     for kind, function in re.findall(
         r"PAGEDKV_API (?:(\w+)(?= final| :| \{)|[^;{(]*?(\w+)\()", code
@@ -30,8 +33,8 @@ for symbol in listing.splitlines():
         leaks.append(symbol)
 
 assert not leaks, "exported, but not public:\n" + "\n".join(leaks)
-assert declared, f"{include} declares nothing"
+assert declared > FOR_PYTHON, f"{include} declares nothing"
 assert declared <= exported, f"public, but not exported: {declared - exported}"
 dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
 assert re.search(r"soname: \[libpagedkv\.so\.\d", dynamic), dynamic
-print(f"{len(listing.splitlines())} symbols are exported, all of them public")
+print(f"{len(listing.splitlines())} symbols are exported, all of them meant to be")

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LINTERS = ROOT / "scripts" / "lib" / "lint"
 PARTS = ("base", "platform", "model", "plan", "pages", "backend", "store", "tiers")
-HEADERS = ["include/pagedkv/a.h", "src/base/format.h", "src/base/sizes.h"]
+HEADERS = ["include/pagedkv/a.h", "src/base/format.h", "src/base/sizes.h", "src/base/interrupt.h"]
 HEADERS += [f"src/{part}/a.h" for part in PARTS]
 
 
@@ -43,6 +43,8 @@ def check(root):
         ("src/ops/b.cpp", '#include "pages/a.h"', "`ops` may not include src/pages/a.h"),
         ("src/c/b.cpp", '#include "base/format.h"', None),
         ("python/src/b.cpp", '#include "base/sizes.h"', None),
+        ("python/src/b.cpp", '#include "base/interrupt.h"', None),
+        ("src/c/b.cpp", '#include "base/interrupt.h"', "`c` may not include"),
         ("include/pagedkv/b.h", '#include "base/format.h"', "`include` may not include"),
         ("src/base/b.cpp", '#include "pages/a.h"', "b.cpp:1: `base` may not include src/pages/a.h"),
         ("src/base/b.h", '#  include "../pages/a.h"', "`base` may not include src/pages/a.h"),

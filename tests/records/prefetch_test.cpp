@@ -4,7 +4,9 @@
 #include <future>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "cache/setups.h"
+#include "cache/shutdown.h"
 #include "records/fixtures.h"
 
 namespace pagedkv::test {
@@ -77,13 +79,13 @@ TEST_F(Waits, DrainKeepsToItsTimeoutAndCancelsPrefetches) {
   hold("put");
   Harness harness(stored(plain()));
   harness.prefill(iota(100), nullptr, {.stores = false});
-  EXPECT_FALSE(harness.cache().is_flushed());
-  EXPECT_FALSE(harness.cache().drain(0ms));
-  EXPECT_FALSE(harness.cache().drain(10ms));
+  EXPECT_FALSE(is_flushed(harness.cache()));
+  EXPECT_FALSE(drain(harness.cache(), 0ms));
+  EXPECT_FALSE(drain(harness.cache(), 10ms));
   EXPECT_TRUE(harness.cache().prefetch(iota(100, 500)).done());
   go.set_value();
-  EXPECT_TRUE(harness.cache().drain());
-  EXPECT_TRUE(harness.cache().is_flushed());
+  EXPECT_TRUE(drain(harness.cache()));
+  EXPECT_TRUE(is_flushed(harness.cache()));
   EXPECT_EQ(Harness(stored(plain())).sequence(iota(101)).length(), 100);
 }
 

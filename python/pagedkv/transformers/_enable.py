@@ -196,7 +196,7 @@ def enable(
         if reuse:
             budget = engine.cache.stats().free_bytes // _FEATURE_SHARE
             adapter.features = FeatureCache(root, decoder, budget=budget, frozen=frozen)
-            engine.cache.on_drop = adapter.features.results.clear
+            engine.cache._on_drop = adapter.features.results.clear
         _warn_of_cut_keys(root, layout)
     except BaseException:
         if earlier is not None:

@@ -18,12 +18,12 @@ Observer = Callable[[int, Any, Any, Any, float], None]
 class ModelCache(Cache):
     """Its user expects `drop_cached` to forget all that is kept for the model's reuse."""
 
-    on_drop: Callable[[], None] | None = None
+    _on_drop: Callable[[], None] | None = None
 
     def drop_cached(self) -> None:
         super().drop_cached()
-        if self.on_drop is not None:
-            self.on_drop()
+        if self._on_drop is not None:
+            self._on_drop()
 
 
 @dataclass(frozen=True)

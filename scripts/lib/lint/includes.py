@@ -23,6 +23,8 @@ FRONT_ENDS = {"c", "cli", "python"}
 # These get the public headers alone.
 INTEGRATIONS = "integrations"
 LINK_FREE = {"src/base/format.h", "src/base/sizes.h"}
+# The Python module also needs these, for Ctrl-C and for its garbage collector.
+FOR_PYTHON = {"src/base/interrupt.h", "src/cache/shutdown.h"}
 # The command and the Python module are not part of the library.
 MAY_NAME_THE_SYSTEM = {"platform", "cli", "python"}
 SYSTEM_HEADER = re.compile(r"(unistd|fcntl|poll|pthread|sched|cpuid)\.h|(sys|linux)/.*")
@@ -41,7 +43,7 @@ def may_include(part: str, header: Path) -> bool:
     if other in (part, PUBLIC):
         return True
     if part in FRONT_ENDS:
-        return header.as_posix() in LINK_FREE
+        return header.as_posix() in (LINK_FREE | FOR_PYTHON if part == "python" else LINK_FREE)
     if part in (PUBLIC, INTEGRATIONS) or (part, other) in FORBIDDEN:
         return False
     return other in LEVELS and LEVELS[other] < LEVELS[part]

@@ -5,7 +5,7 @@
 #include <exception>
 #include <system_error>
 
-#include "pagedkv/interrupt.h"
+#include "base/interrupt.h"
 #include "tiers/prefixes/lookup.h"
 
 namespace pagedkv {

@@ -55,7 +55,7 @@ class PrefixStores {
 
   [[nodiscard]] bool is_flushed() const;
   void flush(Lock& lock);
-  /// See `Cache::drain`.
+  /// See `drain` in cache/shutdown.h.
   bool drain(Lock& lock, Deadline deadline);
   /// Flushes for the last time.
   void stop(Lock& lock);

@@ -6,7 +6,7 @@
 
 #include "base/best_effort.h"
 #include "base/check.h"
-#include "pagedkv/interrupt.h"
+#include "base/interrupt.h"
 #include "store/touch.h"
 
 namespace pagedkv {

@@ -18,7 +18,7 @@ import pagedkv
 from pagedkv._sizes import parse_size
 from pagedkv.transformers._launch.tally import summary
 
-SETTINGS_VARIABLE = "PAGEDKV_TRANSFORMERS"  # `site/sitecustomize.py` repeats the name.
+SETTINGS_VARIABLE = "_PAGEDKV_LAUNCHER"  # `site/sitecustomize.py` repeats the name.
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -40,7 +40,7 @@ def _patch(model_class: Any) -> None:
             loaded = load(*args, **kwargs)
         finally:
             _loading.is_under_way = is_part
-        if not is_part and "PAGEDKV_TRANSFORMERS" in os.environ:
+        if not is_part and "_PAGEDKV_LAUNCHER" in os.environ:
             _enable(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
 
