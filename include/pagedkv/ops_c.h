@@ -138,6 +138,10 @@ PAGEDKV_API pagedkv_status pagedkv_ops_plan_attention(
     int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_attention_plan** plan);
 PAGEDKV_API void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan);
 
+/// Sets `tokens` to the number of query tokens in all of the plan's requests.
+PAGEDKV_API pagedkv_status pagedkv_ops_attention_plan_tokens(const pagedkv_ops_attention_plan* plan,
+                                                             int64_t* tokens);
+
 /// Makes a plan with `max_tokens` that of another batch, with the same block size and rule of
 /// visibility. On a GPU it enqueues the change, after which captured calls replay with the new
 /// batch. If that has more tokens or higher blocks than their tensors, they write nothing: see
@@ -152,10 +156,10 @@ typedef struct pagedkv_ops_attention_options {
   float softcap;  ///< Scores become softcap * tanh(score / softcap). None by default.
   /// [query_heads]: one more logit for each head, unscaled and with no value.
   const DLTensor* sink_logits;
-  /// [query_heads]: a score then loses slope * the distance between its query and its key.
-  const DLTensor* alibi_slopes;
   /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
   const DLTensor* lse;
+  /// [query_heads]: a score then loses slope * the distance between its query and its key.
+  const DLTensor* alibi_slopes;
 } pagedkv_ops_attention_options;
 
 /// Attends from `q`, [tokens, query_heads, head_dim], into `out`, [tokens, query_heads, value_dim].

@@ -84,10 +84,10 @@ struct AttentionOptions {
   std::optional<float> softcap{};  ///< Scores become softcap * tanh(score / softcap).
   /// [query_heads]: one more logit for each head, unscaled and with no value.
   std::optional<TensorView> sink_logits{};
-  /// [query_heads]: a score then loses slope * the distance between its query and its key.
-  std::optional<TensorView> alibi_slopes{};
   /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
   std::optional<MutableTensorView> lse{};
+  /// [query_heads]: a score then loses slope * the distance between its query and its key.
+  std::optional<TensorView> alibi_slopes{};
 };
 
 /// Attends from `q`, [tokens, query_heads, head_dim], into `out`, [tokens, query_heads, value_dim].

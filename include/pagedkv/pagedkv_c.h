@@ -392,7 +392,8 @@ typedef struct pagedkv_attend_options {
   /// [query_heads]: a score then loses slope * the distance between the positions of its query and
   /// its key. On CUDA such a call does not use the tensor cores.
   const DLTensor* alibi_slopes;
-  int64_t causal;  ///< Whether to ignore the step's `bidirectional` ranges in this call.
+  /// Makes this call causal, even within the step's `bidirectional` ranges.
+  int64_t ignore_bidirectional;
 } pagedkv_attend_options;
 
 /// The new tokens of `sequence` that stay: their indexes in the step, a path from a root.

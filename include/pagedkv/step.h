@@ -28,7 +28,8 @@ struct AttendOptions {
   /// [query_heads]: a score then loses slope * the distance between the positions of its query and
   /// its key. On CUDA such a call does not use the tensor cores.
   std::optional<TensorView> alibi_slopes{};
-  bool causal = false;  ///< Ignore the step's `bidirectional` ranges in this call.
+  /// Makes this call causal, even within the step's `bidirectional` ranges.
+  bool ignore_bidirectional = false;
 };
 
 /// The new tokens of `sequence` that stay: their indexes in the step, a path from a root.

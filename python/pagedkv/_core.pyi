@@ -68,7 +68,7 @@ class Step:
         softcap: float | None = None,
         sink_logits: _Tensor | None = None,
         alibi_slopes: _Tensor | None = None,
-        causal: bool = False,
+        ignore_bidirectional: bool = False,
         out: _T | None = None,
         return_lse: Literal[False] = False,
     ) -> _T: ...
@@ -84,7 +84,7 @@ class Step:
         softcap: float | None = None,
         sink_logits: _Tensor | None = None,
         alibi_slopes: _Tensor | None = None,
-        causal: bool = False,
+        ignore_bidirectional: bool = False,
         out: _T | None = None,
         return_lse: Literal[True],
     ) -> tuple[_T, _T]: ...

@@ -36,12 +36,12 @@ def _step_attend(
     softcap: float | None,
     sink_logits: Tensor | None,
     alibi_slopes: Tensor | None,
-    causal: bool,
+    ignore_bidirectional: bool,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
     options = {"scale": scale, "softcap": softcap, "sink_logits": sink_logits, "out": out}
-    options |= {"alibi_slopes": alibi_slopes, "causal": causal}
+    options |= {"alibi_slopes": alibi_slopes, "ignore_bidirectional": ignore_bidirectional}
     step = _steps[int(ticket)]
     result = _native["attend"](step, layer, q, k, v, **options, return_lse=lse is not None)
     if lse is not None:
@@ -66,8 +66,8 @@ def _step_set_state(ticket: Tensor, i: int, values: Tensor) -> None:
 
 OPERATORS: dict[Callable[..., None], str] = {
     _step_attend: "(Tensor(a!) ticket, SymInt layer, Tensor q, Tensor? k, Tensor? v, float? scale,"
-    " float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, bool causal, Tensor(b!) out,"
-    " Tensor(c!)? lse) -> ()",
+    " float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, bool ignore_bidirectional,"
+    " Tensor(b!) out, Tensor(c!)? lse) -> ()",
     _step_write: "(Tensor(a!) ticket, SymInt layer, Tensor k, Tensor? v) -> ()",
     _step_positions: "(Tensor(a!) ticket, Tensor(b!) out) -> ()",
     _step_state: "(Tensor(a!) ticket, SymInt i, Tensor(b!) out) -> ()",
@@ -96,14 +96,14 @@ def _attend(
     softcap: float | None = None,
     sink_logits: Any = None,
     alibi_slopes: Any = None,
-    causal: bool = False,
+    ignore_bidirectional: bool = False,
     out: Any = None,
     return_lse: bool = False,
 ) -> Any:
     if not (
         is_dynamo_compiling()
         and _traceable(self, q, k, v, sink_logits, alibi_slopes, out)
-        and isinstance(causal, bool)
+        and isinstance(ignore_bidirectional, bool)
         and 0 <= layer < len(self._layers)
     ):
         return _native["attend"](
@@ -116,7 +116,7 @@ def _attend(
             softcap=softcap,
             sink_logits=sink_logits,
             alibi_slopes=alibi_slopes,
-            causal=causal,
+            ignore_bidirectional=ignore_bidirectional,
             out=out,
             return_lse=return_lse,
         )
@@ -124,8 +124,8 @@ def _attend(
         shape = self._layers[layer]
         out = q.new_empty((*q.shape[:2], shape.value_dim or shape.head_dim))
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    arguments = layer, q, k, v, scale, softcap, sink_logits, alibi_slopes, causal, out, lse
-    torch.ops.pagedkv._step_attend(self._ticket, *arguments)
+    options = scale, softcap, sink_logits, alibi_slopes, ignore_bidirectional
+    torch.ops.pagedkv._step_attend(self._ticket, layer, q, k, v, *options, out, lse)
     return (out, lse) if return_lse else out
 
 

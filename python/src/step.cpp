@@ -50,7 +50,7 @@ void write(StepHandle& self, nb::handle layer, nb::handle k, nb::handle v) {
 
 nb::object attend(StepHandle& self, nb::handle layer, nb::handle q, nb::handle k, nb::handle v,
                   nb::handle scale, nb::handle softcap, nb::handle sink_logits,
-                  nb::handle alibi_slopes, nb::handle causal, nb::handle out,
+                  nb::handle alibi_slopes, nb::handle ignore_bidirectional, nb::handle out,
                   nb::handle return_lse) {
   const size_t index = to_index(layer, {"attend", "layer"}, self.model->layers.size(), "layers");
   const Layer& shape = self.model->layers[index];
@@ -62,11 +62,12 @@ nb::object attend(StepHandle& self, nb::handle layer, nb::handle q, nb::handle k
       optional_input(sink_logits, {"attend", "sink_logits"}, stream);
   const std::optional<Tensor> slopes =
       optional_input(alibi_slopes, {"attend", "alibi_slopes"}, stream);
-  AttendOptions options{.scale = unless_none(to_double, scale, {"attend", "scale"}),
-                        .softcap = unless_none(to_double, softcap, {"attend", "softcap"}),
-                        .sink_logits = view_of(sinks),
-                        .alibi_slopes = view_of(slopes),
-                        .causal = to_bool(causal, {"attend", "causal"})};
+  AttendOptions options{
+      .scale = unless_none(to_double, scale, {"attend", "scale"}),
+      .softcap = unless_none(to_double, softcap, {"attend", "softcap"}),
+      .sink_logits = view_of(sinks),
+      .alibi_slopes = view_of(slopes),
+      .ignore_bidirectional = to_bool(ignore_bidirectional, {"attend", "ignore_bidirectional"})};
 
   const std::array sizes{self.tokens, shape.query_heads, shape.value_dim.value_or(shape.head_dim)};
   const Tensor result = out.is_none()
@@ -162,10 +163,11 @@ void bind_step(nb::module_& module) {
            "Stores the new tokens of `layer` without attending. A latent layer takes no `v`.")
       .def("attend", attend, any("layer"), any("q"), optional("k"), optional("v"), nb::kw_only(),
            optional("scale"), optional("softcap"), optional("sink_logits"),
-           optional("alibi_slopes"), any("causal") = false, optional("out"),
+           optional("alibi_slopes"), any("ignore_bidirectional") = false, optional("out"),
            any("return_lse") = false,
            "Writes `k` and `v` if they are given, then attends.\n\n"
-           "Attention is causal but for the step's `bidirectional` ranges, which `causal=True`\n"
+           "Attention is causal but for the step's `bidirectional` ranges, which "
+           "`ignore_bidirectional`\n"
            "makes this call ignore.\n\n"
            "Tensors are [tokens, heads, dim], the sequences in the batch's order. The result is\n"
            "`out`, or a new tensor of the kind and dtype of `q`. `scale` defaults to\n"

@@ -53,8 +53,8 @@ ops::AttentionOptions to_attention_options(const pagedkv_ops_attention_options* 
   return {.scale = unless_zero(given.scale),
           .softcap = unless_zero(given.softcap),
           .sink_logits = to_optional_view(given.sink_logits, "sink_logits"),
-          .alibi_slopes = to_optional_view(given.alibi_slopes, "alibi_slopes"),
-          .lse = to_optional_view(given.lse, "lse")};
+          .lse = to_optional_view(given.lse, "lse"),
+          .alibi_slopes = to_optional_view(given.alibi_slopes, "alibi_slopes")};
 }
 
 Layer read_layer(const pagedkv_layer* layer) {
@@ -149,6 +149,12 @@ pagedkv_status pagedkv_ops_plan_attention(const DLTensor* query_starts, const DL
 }
 
 void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan) { delete plan; }
+
+pagedkv_status pagedkv_ops_attention_plan_tokens(const pagedkv_ops_attention_plan* plan,
+                                                 int64_t* tokens) {
+  return guard(__func__,
+               [&] { required(tokens, "tokens") = required(plan, "plan").plan.tokens(); });
+}
 
 pagedkv_status pagedkv_ops_attention_plan_refill(pagedkv_ops_attention_plan* plan,
                                                  const DLTensor* query_starts,

@@ -17,7 +17,7 @@ AttendOptions to_attend_options(const pagedkv_attend_options* options) {
           .sink_logits = to_optional_view(given.sink_logits, "sink_logits"),
           .lse = to_optional_view(given.lse, "lse"),
           .alibi_slopes = to_optional_view(given.alibi_slopes, "alibi_slopes"),
-          .causal = given.causal != 0};
+          .ignore_bidirectional = given.ignore_bidirectional != 0};
 }
 
 Accept to_accept(const pagedkv_accept& accept) {

@@ -192,7 +192,7 @@ void Step::attend(int64_t layer, const TensorView& q, const std::optional<Tensor
       check_attend({"attend", open.tokens(), spec.query_heads, spec.keys.dim, spec.values.dim,
                     open.step->cache->device},
                    q, out, options);
-  const AttentionPlan& plan = step.plan(spec.group, options.causal);
+  const AttentionPlan& plan = step.plan(spec.group, options.ignore_bidirectional);
   const Attending attending(step);
   if (!k) return step.runner->attend(layer, plan, arguments);
   open.write(layer, *k, v, &plan, &arguments);

@@ -153,10 +153,10 @@ TEST(CAttention, ARangeSeesAheadUnlessTheCallIsCausalAndSlopesWeighDistance) {
   Values second(2 * kDim, 1);
   std::fill_n(second.begin(), kDim, 0);
   const Floats values({2, 1, kDim}, second);
-  const auto weight = [&](const DLTensor* slopes, int64_t causal) {
+  const auto weight = [&](const DLTensor* slopes, int64_t ignore_range) {
     auto options = sized<pagedkv_attend_options>();
     options.alibi_slopes = slopes;
-    options.causal = causal;
+    options.ignore_bidirectional = ignore_range;
     const Floats out({2, 1, kDim});
     EXPECT_OK(pagedkv_step_attend(step, 0, zeros, zeros, values, out, &options));
     return out.values()[0];

@@ -159,7 +159,7 @@ FIELD(attend_options, 12, float, softcap);
 FIELD(attend_options, 16, const DLTensor*, sink_logits);
 FIELD(attend_options, 24, const DLTensor*, lse);
 FIELD(attend_options, 32, const DLTensor*, alibi_slopes);
-FIELD(attend_options, 40, int64_t, causal);
+FIELD(attend_options, 40, int64_t, ignore_bidirectional);
 
 STRUCT(accept, 32);
 FIELD(accept, 0, int64_t, struct_size);
@@ -353,13 +353,15 @@ FIELD(ops_attention_options, 0, int64_t, struct_size);
 FIELD(ops_attention_options, 8, float, scale);
 FIELD(ops_attention_options, 12, float, softcap);
 FIELD(ops_attention_options, 16, const DLTensor*, sink_logits);
-FIELD(ops_attention_options, 24, const DLTensor*, alibi_slopes);
-FIELD(ops_attention_options, 32, const DLTensor*, lse);
+FIELD(ops_attention_options, 24, const DLTensor*, lse);
+FIELD(ops_attention_options, 32, const DLTensor*, alibi_slopes);
 
 FUNCTION(pagedkv_status, pagedkv_ops_plan_attention,
          (const DLTensor*, const DLTensor*, const DLTensor*, int64_t,
           const pagedkv_ops_plan_options*, pagedkv_ops_attention_plan**));
 FUNCTION(void, pagedkv_ops_attention_plan_destroy, (pagedkv_ops_attention_plan*));
+FUNCTION(pagedkv_status, pagedkv_ops_attention_plan_tokens,
+         (const pagedkv_ops_attention_plan*, int64_t*));
 FUNCTION(pagedkv_status, pagedkv_ops_attention_plan_refill,
          (pagedkv_ops_attention_plan*, const DLTensor*, const DLTensor*, const DLTensor*,
           const pagedkv_ops_refill_options*));

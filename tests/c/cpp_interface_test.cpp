@@ -67,7 +67,7 @@ STRUCT(Stats, FIELD(page_size, int64_t), FIELD(used_bytes, int64_t), FIELD(cache
 STRUCT(Range, FIELD(start, int64_t), FIELD(stop, int64_t));
 STRUCT(AttendOptions, FIELD(scale, optional<float>), FIELD(softcap, optional<float>),
        FIELD(sink_logits, optional<TensorView>), FIELD(lse, optional<MutableTensorView>),
-       FIELD(alibi_slopes, optional<TensorView>), FIELD(causal, bool));
+       FIELD(alibi_slopes, optional<TensorView>), FIELD(ignore_bidirectional, bool));
 STRUCT(Accept, FIELD(sequence, const Sequence*), FIELD(indexes, Ints));
 STRUCT(PageTable, FIELD(copies, vector<std::array<int64_t, 2>>), FIELD(slots, vector<int64_t>),
        FIELD(indptr, vector<int32_t>), FIELD(indices, vector<int32_t>),

@@ -271,6 +271,10 @@ TEST(COperators, AlibiWeighsKeysOnBothSidesOfAQuery) {
   options.non_causal = 1;
   ASSERT_OK(pagedkv_ops_plan_attention(Indexes({2}, {0, 2}), Indexes({1}, {2}), Indexes({1, 1}), 2,
                                        &options, plan.out()));
+  int64_t tokens = 0;
+  ASSERT_OK(pagedkv_ops_attention_plan_tokens(plan, &tokens));
+  EXPECT_EQ(tokens, 2);
+  EXPECT_TRUE(fails(pagedkv_ops_attention_plan_tokens(plan, nullptr), "tokens is NULL"));
   const Floats cache({1, 2, 1, 1}, {3, 6});
   const Floats slope({1}, {std::numbers::ln2});
   auto with = sized<pagedkv_ops_attention_options>();

@@ -55,7 +55,7 @@ CALLS = {
     "Cache.drop_cached": "",
     "Cache.stats": "",
     "Step.attend": "layer, q, k=None, v=None, *, scale=None, softcap=None, sink_logits=None, "
-    "alibi_slopes=None, causal=False, out=None, return_lse=False",
+    "alibi_slopes=None, ignore_bidirectional=False, out=None, return_lse=False",
     "Step.write": "layer, k, v=None",
     "Step.state": "i",
     "Step.set_state": "i, values",

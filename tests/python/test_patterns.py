@@ -33,7 +33,7 @@ def test_tokens_of_a_range_see_one_another_unless_the_call_is_causal(bounds):
     ranges = [range(20, 30), (2, 9), [9, 12], (4, 4), (15, 16)]
     with cache.step({sequence: 30}, bidirectional={sequence: ranges}) as step:
         out = step.attend(0, q[5:], k[5:], v[5:])
-        causal = step.attend(0, q[5:], causal=True)
+        causal = step.attend(0, q[5:], ignore_bidirectional=True)
         sloped = step.attend(0, q[5:], alibi_slopes=SLOPES)
     mask = pattern_mask(35, np.add(RANGES, 5), **bounds)[5:]
     assert_close(out, attention(q[5:], k, v, mask=mask)[0])

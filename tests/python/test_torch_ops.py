@@ -138,7 +138,7 @@ def test_a_compiled_model_matches_the_reference_and_serves_every_step(mode):
     step.abort()
 
 
-def test_a_compiled_model_passes_slopes_and_causal_on():
+def test_a_compiled_model_passes_its_options_on():
     torch.compiler.reset()
     cache = pagedkv.Cache([pagedkv.Layer(**LAYER)], memory="16MiB")
     q, k, v, slopes = (
@@ -150,7 +150,8 @@ def test_a_compiled_model_passes_slopes_and_causal_on():
 
     @torch.compile(backend="aot_eager", fullgraph=True)
     def attend(step):
-        return step.attend(0, q, k, v, alibi_slopes=slopes), step.attend(0, q, causal=True)
+        sloped = step.attend(0, q, k, v, alibi_slopes=slopes)
+        return sloped, step.attend(0, q, ignore_bidirectional=True)
 
     sequence = cache.sequence()
     with cache.step({sequence: 6}, bidirectional={sequence: [(1, 5)]}) as step:

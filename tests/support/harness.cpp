@@ -244,7 +244,7 @@ Attention Forward::attend(int64_t layer) {
   Tensor slopes({std::ssize(alibi_slopes)}, alibi_slopes, calls.query, calls.layout);
   AttendOptions options{.scale = calls.scoring.scale,
                         .softcap = calls.scoring.softcap,
-                        .causal = calls.scoring.causal};
+                        .ignore_bidirectional = calls.scoring.causal};
   if (!alibi_slopes.empty()) options.alibi_slopes = slopes.view();
   if (!sink_logits.empty()) options.sink_logits = sinks.view();
   if (calls.lse) options.lse = lse.view();

@@ -91,7 +91,7 @@ class StepAttender:
         if self._observer is not None:
             self._observer(index, q, keys, values, scale)
         if self._causal and mask.layer_type in self._causal:
-            scores["causal"] = True
+            scores["ignore_bidirectional"] = True
         out: torch.Tensor = self._step.attend(index, q, keys, values, **scores)
         if call.latent:
             out = torch.einsum("thr,hvr->thv", out, value_weight).contiguous()

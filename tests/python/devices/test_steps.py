@@ -46,7 +46,7 @@ def test_chunks_ranges_and_slopes_reach_the_device(device):
     sequence = cache.sequence()
     with cache.step({sequence: 20}, bidirectional={sequence: [(3, 15)]}) as step:
         sloped = step.attend(0, q, k, v, alibi_slopes=slopes)
-        causal = step.attend(0, q, causal=True)
+        causal = step.attend(0, q, ignore_bidirectional=True)
     mask = pattern_mask(20, [(3, 15)], chunk=12)
     assert_close(host(sloped), attention(*arrays[:3], mask=mask, alibi_slopes=arrays[3])[0])
     assert_close(host(causal), attention(*arrays[:3], mask=pattern_mask(20, chunk=12))[0])
