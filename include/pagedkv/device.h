@@ -6,14 +6,14 @@ struct CUstream_st;
 
 namespace pagedkv {
 
-/// Where a tensor's memory lies. By default, in the host's.
+/// Says where a tensor's memory is. The default is the host's memory.
 struct Device {
-  enum class Kind : uint8_t { kCpu, kCuda };
+  enum class Kind : uint8_t { kCpu, kCuda };  ///< The kinds of memory: the host's, or a CUDA GPU's.
 
-  Kind kind = Kind::kCpu;
-  int32_t index = 0;  ///< CUDA's number for the GPU.
+  Kind kind = Kind::kCpu;  ///< Whether the memory is the host's or a GPU's.
+  int32_t index = 0;       ///< CUDA's number for the GPU.
 
-  /// The memory of GPU `number`.
+  /// Returns the device of the GPU with this number.
   [[nodiscard]] static constexpr Device cuda(int32_t number = 0) { return {Kind::kCuda, number}; }
 
   bool operator==(const Device&) const = default;

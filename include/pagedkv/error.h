@@ -41,8 +41,9 @@ class PAGEDKV_API BadRecord : public Error {
 /// A file or a server could not be read or written.
 class PAGEDKV_API IoError : public Error {
  public:
+  /// Makes the error from a message and an errno value. A `Store` of your own may throw it.
   explicit IoError(const std::string& message, int code = 0) : Error(message), code_(code) {}
-  /// The errno value behind it, such as ENOENT or ENOSPC, or 0.
+  /// Returns the errno value behind the error, such as ENOENT or ENOSPC, or 0 if there is none.
   [[nodiscard]] int code() const { return code_; }
 
  private:

@@ -7,7 +7,7 @@
 
 namespace pagedkv {
 
-/// Where kernels get their threads. Implement it to run pagedkv on the host's own pool.
+/// Gives the kernels their threads. Implement it to run pagedkv on a thread pool of your own.
 class PAGEDKV_API Executor {
  public:
   virtual ~Executor() = default;

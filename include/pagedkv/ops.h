@@ -28,10 +28,11 @@
 
 namespace pagedkv::ops {
 
-/// How a call is run. Each kind of device ignores the other's member.
+/// Says where an operator runs. The CPU ignores `stream`, and a GPU ignores `executor`.
 struct Options {
-  Executor* executor = nullptr;  ///< For the CPU. Null means the pool that all caches share.
-  Stream stream = nullptr;       ///< For a GPU: one of that GPU's streams.
+  /// The threads to run on. Null means the pool that all caches share.
+  Executor* executor = nullptr;
+  Stream stream = nullptr;  ///< The stream to enqueue on, which must belong to the tensors' GPU.
 };
 
 /// Waits for the work on `stream`, then reports bad input that operators have met on `device`.
@@ -62,8 +63,8 @@ PAGEDKV_API void reshape_and_cache(const TensorView& key, const TensorView& valu
                                    const Scale& k_scale = 1.0F, const Scale& v_scale = 1.0F,
                                    const Options& options = {});
 
-/// The same for caches of shape [blocks, block_size, heads, dim]. Their strides are followed, so
-/// HND storage is passed as a permuted view.
+/// Does what `reshape_and_cache` does, for caches of shape [blocks, block_size, heads, dim]. Their
+/// strides are followed, so HND storage is passed as a permuted view.
 PAGEDKV_API void reshape_and_cache_flash(const TensorView& key, const TensorView& value,
                                          const MutableTensorView& key_cache,
                                          const MutableTensorView& value_cache,
@@ -81,7 +82,8 @@ PAGEDKV_API void concat_and_cache_mla(const TensorView& kv_c, const TensorView& 
                                       std::string_view kv_cache_dtype = "auto",
                                       const Scale& scale = 1.0F, const Options& options = {});
 
-/// The inverse of `reshape_and_cache`. Slots may repeat, and a negative one gives zeros.
+/// Reads the slots of x-split caches back into `key` and `value`, as the inverse of
+/// `reshape_and_cache`. Slots may repeat, and a negative one gives zeros.
 PAGEDKV_API void reconstruct_from_cache(const TensorView& key_cache, const TensorView& value_cache,
                                         const TensorView& slot_mapping,
                                         const MutableTensorView& key,
@@ -97,20 +99,22 @@ PAGEDKV_API void copy_blocks(std::span<const MutableTensorView> key_caches,
                              std::span<const MutableTensorView> value_caches,
                              const TensorView& block_mapping, const Options& options = {});
 
-/// The same for one list of any caches, such as TVM's keys and values in turn, or those of MLA.
+/// Copies blocks within each of one list of caches, such as TVM's keys and values in turn, or the
+/// caches of MLA. The rules are those of the other overload.
 PAGEDKV_API void copy_blocks(std::span<const MutableTensorView> caches,
                              const TensorView& block_mapping, const Options& options = {});
 
-/// A one-way copy, dst[d] = src[s] for each pair (s, d). The two may share memory if no block that
-/// is written is read by another pair. One may be on the host and the other on a GPU; unless the
-/// host's is pinned, the call may then wait for the stream. `block_mapping` must be on the host if
-/// either of the two is, or if they overlap without being the same view.
+/// Copies blocks one way: dst[d] = src[s] for each pair (s, d) of `block_mapping`. The two tensors
+/// may share memory if no block that is written is read by another pair. One may be on the host and
+/// the other on a GPU; unless the host's is pinned, the call may then wait for the stream.
+/// `block_mapping` must be on the host if either tensor is, or if they overlap without being the
+/// same view.
 PAGEDKV_API void swap_blocks(const TensorView& src, const MutableTensorView& dst,
                              const TensorView& block_mapping, const Options& options = {});
 
-/// The same, where block i starts i * `block_size_in_bytes` into a tensor's memory, whatever its
-/// type, its shape and the order of its dimensions. Each tensor is dense, or has dense blocks that
-/// start that far apart; the padding between those is not copied.
+/// Copies blocks of a given size one way. Block i starts i * `block_size_in_bytes` into a tensor's
+/// memory, whatever its type, its shape and the order of its dimensions. Each tensor is dense, or
+/// has dense blocks that start that far apart; the padding between those is not copied.
 PAGEDKV_API void swap_blocks(const TensorView& src, const MutableTensorView& dst,
                              int64_t block_size_in_bytes, const TensorView& block_mapping,
                              const Options& options = {});
@@ -128,17 +132,20 @@ PAGEDKV_API void gather_pa_kv_cache(const TensorView& key_cache, const TensorVie
                                     std::string_view cache_mode = "Norm",
                                     const Options& options = {});
 
-/// Where TensorRT-LLM keeps latent tokens: `View` is mutable for appending.
+/// Describes the pools in which TensorRT-LLM keeps latent tokens. `View` is `MutableTensorView` for
+/// appending, and `TensorView` for loading.
 template <class View>
 struct MlaCache {
-  /// [pools, sequences, 2, max_blocks]. The low 31 bits of an entry, plus the layer's place in its
-  /// pool, count blocks of [tokens_per_block, head_size]; a negative entry is in the secondary
-  /// pool.
+  /// The block tables, [pools, sequences, 2, max_blocks]. The low 31 bits of an entry, plus the
+  /// layer's index in its pool, count blocks of [tokens_per_block, head_size]. A negative entry is
+  /// in the secondary pool.
   TensorView kv_cache_block_offsets{};
-  std::span<const View> primary_pools{};  ///< Dense, of any shape.
-  /// None, or one for each primary; it may be empty. A GPU can also use one in pinned host memory.
+  std::span<const View> primary_pools{};  ///< The primary pools. Each is dense, and of any shape.
+  /// Either no pools, or one for each primary pool, which may be empty. A GPU can also use one in
+  /// pinned host memory.
   std::span<const View> secondary_pools{};
-  /// [layers, 2]: the pool, and the place in it. Always on the host, and no bar to a CUDA graph.
+  /// Each layer's pool and its index in that pool, [layers, 2]. It is always on the host, and does
+  /// not keep a call out of a CUDA graph.
   TensorView host_kv_cache_pool_mapping{};
   std::optional<Scale> kv_scale_orig_quant{};  ///< Multiplies what is appended as FP8.
   std::optional<Scale> kv_scale_quant_orig{};  ///< Multiplies what is loaded from FP8.
@@ -175,7 +182,8 @@ PAGEDKV_API void set_paged_kv_cache_for_mla(const MutableTensorView& output, con
                                             int64_t kv_cache_tokens_per_block,
                                             const Options& options = {});
 
-/// The same, with each request's cached tokens and its new ones in separate tensors.
+/// Does what `set_paged_kv_cache_for_mla` does, with each request's cached tokens and its new ones
+/// in separate tensors.
 PAGEDKV_API void set_paged_kv_cache_v2_for_mla(
     const MutableTensorView& output, const TensorView& cached_k, const TensorView& cached_v,
     const TensorView& cached_k_pe, const TensorView& new_k, const TensorView& new_v,

@@ -24,11 +24,12 @@ extern "C" {
 
 // ---- Running ----
 
-/// How a call is run. Each kind of device ignores the other's field.
+/// Says where an operator runs. The CPU ignores `stream`, and a GPU ignores `executor`.
 typedef struct pagedkv_ops_options {
-  int64_t struct_size;
-  pagedkv_executor* executor;  ///< For the CPU. By default the pool that all caches share.
-  void* stream;                ///< For a GPU: one of its `cudaStream_t`, or the default stream.
+  int64_t struct_size;  ///< Required. The `sizeof` of this struct.
+  /// The threads to run on. NULL means the pool that all caches share.
+  pagedkv_executor* executor;
+  void* stream;  ///< A `cudaStream_t` of the tensors' GPU. NULL means the default stream.
 } pagedkv_ops_options;
 
 /// Waits for the work on `stream`, then reports bad input that operators have met on `device`. On
@@ -55,8 +56,9 @@ PAGEDKV_API pagedkv_status pagedkv_ops_reshape_and_cache(
     const DLTensor* value_cache, const DLTensor* slot_mapping, const char* kv_cache_dtype,
     const DLTensor* k_scale, const DLTensor* v_scale, const pagedkv_ops_options* options);
 
-/// The same for caches of shape [blocks, block_size, heads, dim]. Their strides are followed, so
-/// HND storage is passed as a permuted view.
+/// Does what `pagedkv_ops_reshape_and_cache` does, for caches of shape
+/// [blocks, block_size, heads, dim]. Their strides are followed, so HND storage is passed as a
+/// permuted view.
 PAGEDKV_API pagedkv_status pagedkv_ops_reshape_and_cache_flash(
     const DLTensor* key, const DLTensor* value, const DLTensor* key_cache,
     const DLTensor* value_cache, const DLTensor* slot_mapping, const char* kv_cache_dtype,
@@ -96,69 +98,88 @@ PAGEDKV_API pagedkv_status pagedkv_ops_swap_blocks(const DLTensor* src, const DL
 // ---- Attention ----
 //
 // An engine makes one plan for each step, and attends with it in every layer. Plans are made on
-// the host, so their tensors are best there too. One on a GPU is copied first, which waits.
+// the host, so keep their tables there too. A table on a GPU is copied first, which waits.
 
-/// What the queries of one batch attend to. It keeps no tensor. Calls may use one plan at once. A
-/// CUDA graph that uses it must not run at the same time as any other work that does. Such a
-/// graph keeps the plan's memory alive.
+/// Says which keys the queries of one batch attend to. It refers to no tensor. Calls may use one
+/// plan at once. A CUDA graph that uses it must not run at the same time as any other work that
+/// does. Such a graph keeps the plan's memory alive.
 typedef struct pagedkv_ops_attention_plan pagedkv_ops_attention_plan;
 
-/// Which keys a query sees, and more. A request's queries stand at the positions of its last
-/// tokens.
+/// The options of `pagedkv_ops_plan_attention`. A request's queries are at the positions of its
+/// last tokens.
 typedef struct pagedkv_ops_plan_options {
-  int64_t struct_size;
-  int64_t non_causal;  ///< It sees later keys too.
-  int64_t window;      ///< It sees only keys that are fewer positions away than this.
-  int64_t chunk;       ///< It sees only its own run of this many positions.
-  /// These two take the place of those three. Query token t sees the keys of its request in the
-  /// rows of `visible_ranges` from `visible_starts[t]` up to `visible_starts[t + 1]`.
-  const DLTensor* visible_starts;  ///< [tokens + 1], cumulative.
-  const DLTensor* visible_ranges;  ///< [count, 2]: start and stop. A token's ranges rise.
-  /// With both of these, the plan can be refilled, and so be used in a CUDA graph. They are the
-  /// most queries of a batch, and the most blocks that its `kv_lengths` cover, over all requests.
+  int64_t struct_size;  ///< Required. The `sizeof` of this struct.
+  int64_t non_causal;   ///< Lets a query see the keys after its own position too.
+  /// A query sees only keys that are fewer than this many positions away. By default there is no
+  /// window.
+  int64_t window;
+  /// Splits the positions into runs of this many, and a query sees only keys of its own run. By
+  /// default there are no chunks.
+  int64_t chunk;
+  /// Lists the keys that each query sees, in place of the three fields above. It is [tokens + 1].
+  /// Query token t sees the keys of its request in the rows of `visible_ranges` from
+  /// `visible_starts[t]` up to `visible_starts[t + 1]`.
+  const DLTensor* visible_starts;
+  /// The start and stop of each range: [count, 2]. A token's ranges rise, and do not overlap.
+  const DLTensor* visible_ranges;
+  /// The most query tokens that a batch will have. With this and `max_blocks`, the plan can be
+  /// refilled, which lets a CUDA graph use it.
   int64_t max_tokens;
+  /// The most blocks that a batch's `kv_lengths` will cover, summed over its requests. It is given
+  /// together with `max_tokens`.
   int64_t max_blocks;
-  void* stream;  ///< For reading tensors that lie on a GPU.
+  void* stream;  ///< The `cudaStream_t` on which tables that are on a GPU are read.
 } pagedkv_ops_plan_options;
 
+/// The options of `pagedkv_ops_attention_plan_refill`.
 typedef struct pagedkv_ops_refill_options {
-  int64_t struct_size;
-  /// Given if, and only if, the plan was made with them.
+  int64_t struct_size;  ///< Required. The `sizeof` of this struct.
+  /// The new batch's `visible_starts`. Give them if, and only if, the plan was made with some.
   const DLTensor* visible_starts;
-  const DLTensor* visible_ranges;
-  /// A stream of the GPU that has used the plan: the one on which its graphs are launched.
+  const DLTensor* visible_ranges;  ///< The new batch's `visible_ranges`, which go with them.
+  /// If the plan is used on a GPU, the `cudaStream_t` on which its CUDA graphs are launched.
   void* stream;
 } pagedkv_ops_refill_options;
 
+/// Plans one step, for every layer that has these blocks and this mask.
+///
 /// Request r has the query tokens from `query_starts[r]` up to `query_starts[r + 1]`, and
-/// `kv_lengths[r]` keys, the new ones among them. Its key i lies in slot i % block_size of block
-/// `block_tables[r][i / block_size]`. Entries of blocks in which no query sees a key are not read.
+/// `kv_lengths[r]` keys, counting the new ones. Its key i is in slot i % block_size of block
+/// `block_tables[r][i / block_size]`. Table entries of blocks in which no query sees a key are not
+/// read.
 PAGEDKV_API pagedkv_status pagedkv_ops_plan_attention(
     const DLTensor* query_starts, const DLTensor* kv_lengths, const DLTensor* block_tables,
     int64_t block_size, const pagedkv_ops_plan_options* options, pagedkv_ops_attention_plan** plan);
+/// Frees the handle.
 PAGEDKV_API void pagedkv_ops_attention_plan_destroy(pagedkv_ops_attention_plan* plan);
 
 /// Sets `tokens` to the number of query tokens in all of the plan's requests.
 PAGEDKV_API pagedkv_status pagedkv_ops_attention_plan_tokens(const pagedkv_ops_attention_plan* plan,
                                                              int64_t* tokens);
 
-/// Makes a plan with `max_tokens` that of another batch, with the same block size and rule of
-/// visibility. On a GPU it enqueues the change, after which captured calls replay with the new
-/// batch. If that has more tokens or higher blocks than their tensors, they write nothing: see
-/// `pagedkv_ops_synchronize`.
+/// Replaces the batch of a plan that was made with `max_tokens`. The block size and the options of
+/// its mask stay. On a GPU it enqueues the change, after which captured calls replay with the new
+/// batch. If that batch has more tokens or higher block ids than the captured tensors, those calls
+/// write nothing, and `pagedkv_ops_synchronize` reports it.
 PAGEDKV_API pagedkv_status pagedkv_ops_attention_plan_refill(
     pagedkv_ops_attention_plan* plan, const DLTensor* query_starts, const DLTensor* kv_lengths,
     const DLTensor* block_tables, const pagedkv_ops_refill_options* options);
 
+/// The options of `pagedkv_ops_paged_attention` and `pagedkv_ops_packed_attention`.
 typedef struct pagedkv_ops_attention_options {
-  int64_t struct_size;
-  float scale;    ///< Multiplies q.k; 1 / sqrt(head_dim) by default.
-  float softcap;  ///< Scores become softcap * tanh(score / softcap). None by default.
-  /// [query_heads]: one more logit for each head, unscaled and with no value.
+  int64_t struct_size;  ///< Required. The `sizeof` of this struct.
+  /// Multiplies each dot product of a query and a key. The default is 1 / sqrt(head_dim).
+  float scale;
+  /// Turns each score into softcap * tanh(score / softcap). By default there is no cap.
+  float softcap;
+  /// Gives each head one more logit in its softmax, unscaled and with no value. It is
+  /// [query_heads].
   const DLTensor* sink_logits;
-  /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
+  /// Receives the natural log-sum-exp of the scores and the sink logit. It is [tokens, query_heads]
+  /// of float32.
   const DLTensor* lse;
-  /// [query_heads]: a score then loses slope * the distance between its query and its key.
+  /// Subtracts from each score its head's slope times the distance between the query and the key.
+  /// It is [query_heads].
   const DLTensor* alibi_slopes;
 } pagedkv_ops_attention_options;
 
@@ -182,7 +203,7 @@ PAGEDKV_API pagedkv_status pagedkv_ops_paged_attention(
 // aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another kind of
 // device, instruction set or release. `layer` has no `rope`, since the caller rotates q and k.
 
-/// The size of a block of one layer. It is proportional to `block_size`.
+/// Sets `bytes` to the size of one packed block of `layer`. It is proportional to `block_size`.
 PAGEDKV_API pagedkv_status pagedkv_ops_packed_bytes(const pagedkv_layer* layer, int64_t block_size,
                                                     int64_t* bytes);
 
@@ -192,8 +213,8 @@ PAGEDKV_API pagedkv_status pagedkv_ops_write_packed(const pagedkv_layer* layer, 
                                                     const DLTensor* slot_mapping,
                                                     const pagedkv_ops_options* options);
 
-/// `pagedkv_ops_paged_attention` over such a pool. If the layer has a `window`, the plan must have
-/// the same.
+/// Does what `pagedkv_ops_paged_attention` does, over the blocks that `pagedkv_ops_write_packed`
+/// has filled for `layer`. If the layer has a `window` or a `chunk`, the plan must have the same.
 PAGEDKV_API pagedkv_status pagedkv_ops_packed_attention(
     const pagedkv_ops_attention_plan* plan, const pagedkv_layer* layer, const DLTensor* q,
     const DLTensor* pool, const DLTensor* out, const pagedkv_ops_attention_options* attention,

@@ -1,8 +1,8 @@
 // Attention over keys and values that the caller owns, on the kernels and the planner of `Cache`.
 // An engine makes one plan for each step, and attends with it in every layer.
 //
-// The rules of ops.h hold here too. Plans are made on the host, so their tensors are best there
-// too. One on a GPU is copied first, which waits for the stream.
+// The rules of ops.h hold here too. Plans are made on the host, so keep their tables there too.
+// A table on a GPU is copied first, which waits for the stream.
 #pragma once
 
 #include <cstdint>
@@ -21,45 +21,57 @@ struct PlanImpl;
 
 namespace pagedkv::ops {
 
-/// Query token t sees the keys of its request in `ranges[starts[t]]` up to `ranges[starts[t + 1]]`.
+/// Lists the keys that each query sees. Query token t sees the keys of its request in the rows of
+/// `ranges` from `starts[t]` up to `starts[t + 1]`.
 struct VisibleRanges {
-  TensorView starts;  ///< [tokens + 1], cumulative.
-  TensorView ranges;  ///< [count, 2]: start and stop. A token's ranges rise, and do not overlap.
+  TensorView starts;  ///< Each token's first row of `ranges`, and then their total: [tokens + 1].
+  /// The start and stop of each range: [count, 2]. A token's ranges rise, and do not overlap.
+  TensorView ranges;
 };
 
-/// The first four say which keys a query sees. A request's queries stand at the positions of its
-/// last tokens.
+/// The options of `plan_attention`. A request's queries are at the positions of its last tokens.
 struct PlanOptions {
-  bool causal = true;               ///< It sees no later key.
-  std::optional<int64_t> window{};  ///< It sees only keys that are fewer positions away than this.
-  std::optional<int64_t> chunk{};   ///< It sees only its own run of this many positions.
-  std::optional<VisibleRanges> visible{};  ///< Takes the place of the other three.
-  /// With both of these, the plan can be refilled, and so be used in a CUDA graph. They are the
-  /// most queries of a batch, and the most blocks that its `kv_lengths` cover, over all requests.
+  bool causal = true;  ///< Whether a query sees no key after its own position.
+  /// A query sees only keys that are fewer than this many positions away. By default there is no
+  /// window.
+  std::optional<int64_t> window{};
+  /// Splits the positions into runs of this many, and a query sees only keys of its own run. By
+  /// default there are no chunks.
+  std::optional<int64_t> chunk{};
+  /// Lists the keys that each query sees, in place of `causal`, `window` and `chunk`.
+  std::optional<VisibleRanges> visible{};
+  /// The most query tokens that a batch will have. With this and `max_blocks`, the plan can be
+  /// refilled, which lets a CUDA graph use it.
   std::optional<int64_t> max_tokens{};
+  /// The most blocks that a batch's `kv_lengths` will cover, summed over its requests. It is given
+  /// together with `max_tokens`.
   std::optional<int64_t> max_blocks{};
-  Stream stream = nullptr;  ///< For reading tensors that lie on a GPU.
+  Stream stream = nullptr;  ///< The stream on which tables that are on a GPU are read.
 };
 
+/// The options of `AttentionPlan::refill`.
 struct RefillOptions {
-  std::optional<VisibleRanges> visible{};  ///< Given if, and only if, the plan was made with it.
-  /// A stream of the GPU that has used the plan: the one on which its graphs are launched.
+  /// The new batch's visible ranges. Give them if, and only if, the plan was made with some.
+  std::optional<VisibleRanges> visible{};
+  /// If the plan is used on a GPU, the stream on which its CUDA graphs are launched.
   Stream stream = nullptr;
 };
 
-/// What the queries of one batch attend to. It keeps no tensor, and its copies share one plan.
-/// Threads: calls may use one plan at once. A graph that uses it must not run at the same time as
-/// any other work that does. Such a graph keeps the plan's memory alive.
+/// Says which keys the queries of one batch attend to. `plan_attention` makes it. It refers to no
+/// tensor, and copies of it share one plan.
+/// Threads: calls may use one plan at once. A CUDA graph that uses it must not run at the same time
+/// as any other work that does. Such a graph keeps the plan's memory alive.
 class PAGEDKV_API AttentionPlan {
  public:
-  /// The queries of all requests.
+  /// Returns the number of query tokens in all of the plan's requests.
   [[nodiscard]] int64_t tokens() const;
 
-  /// Makes this the plan of another batch, with the same block size and rule of visibility. On a
-  /// GPU it enqueues the change, after which captured calls replay with the new batch. If that has
-  /// more tokens or higher blocks than their tensors, they write nothing: see `synchronize`.
-  /// Errors: InvalidArgument if the plan has no `max_tokens`, or the batch exceeds its capacity.
-  ///         Error if CUDA fails, after which the plan must be refilled before it is used.
+  /// Replaces the plan's batch with another. The block size, `causal`, `window` and `chunk` stay.
+  /// On a GPU it enqueues the change, after which captured calls replay with the new batch. If that
+  /// batch has more tokens or higher block ids than the captured tensors, those calls write
+  /// nothing, and `synchronize` reports it.
+  /// Errors: InvalidArgument if the plan has no `max_tokens`, or the batch exceeds that or
+  /// `max_blocks`. Error if CUDA fails, after which the plan must be refilled before it is used.
   void refill(const TensorView& query_starts, const TensorView& kv_lengths,
               const TensorView& block_tables, const RefillOptions& options = {});
 
@@ -70,23 +82,31 @@ class PAGEDKV_API AttentionPlan {
   std::shared_ptr<detail::PlanImpl> impl_;
 };
 
+/// Plans one step, for every layer that has these blocks and this mask.
+///
 /// Request r has the query tokens from `query_starts[r]` up to `query_starts[r + 1]`, and
-/// `kv_lengths[r]` keys, the new ones among them. Its key i lies in slot i % block_size of block
-/// `block_tables[r][i / block_size]`. Entries of blocks in which no query sees a key are not read.
-/// Requests whose tables begin alike read those blocks once.
+/// `kv_lengths[r]` keys, counting the new ones. Its key i is in slot i % block_size of block
+/// `block_tables[r][i / block_size]`. Table entries of blocks in which no query sees a key are not
+/// read. Requests whose tables begin with the same blocks read those blocks once.
 PAGEDKV_API AttentionPlan plan_attention(const TensorView& query_starts,
                                          const TensorView& kv_lengths,
                                          const TensorView& block_tables, int64_t block_size,
                                          const PlanOptions& options = {});
 
+/// The options of `paged_attention` and `packed_attention`.
 struct AttentionOptions {
-  std::optional<float> scale{};    ///< Multiplies q.k; 1 / sqrt(head_dim) by default.
-  std::optional<float> softcap{};  ///< Scores become softcap * tanh(score / softcap).
-  /// [query_heads]: one more logit for each head, unscaled and with no value.
+  /// Multiplies each dot product of a query and a key. The default is 1 / sqrt(head_dim).
+  std::optional<float> scale{};
+  /// Turns each score into softcap * tanh(score / softcap). By default there is no cap.
+  std::optional<float> softcap{};
+  /// Gives each head one more logit in its softmax, unscaled and with no value. It is
+  /// [query_heads].
   std::optional<TensorView> sink_logits{};
-  /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
+  /// Receives the natural log-sum-exp of the scores and the sink logit. It is [tokens, query_heads]
+  /// of float32.
   std::optional<MutableTensorView> lse{};
-  /// [query_heads]: a score then loses slope * the distance between its query and its key.
+  /// Subtracts from each score its head's slope times the distance between the query and the key.
+  /// It is [query_heads].
   std::optional<TensorView> alibi_slopes{};
 };
 
@@ -108,23 +128,23 @@ PAGEDKV_API void paged_attention(const AttentionPlan& plan, const TensorView& q,
                                  const Scale& k_scale = 1.0F, const Scale& v_scale = 1.0F,
                                  const Options& options = {});
 
-// The packed form is for engines that let pagedkv choose what a block holds. It has the fastest
-// layout and every format. A `pool` is [blocks, packed_bytes] of uint8, with each block dense and
-// aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to another
-// kind of device, instruction set or release. `layer` has no `rope`, since the caller rotates q and
-// k.
-
-/// The size of a block of one layer. It is proportional to `block_size`.
+/// Returns the bytes in one packed block of `layer`. They are proportional to `block_size`.
+///
+/// The packed form is for engines that let pagedkv choose the layout inside a block. It is the
+/// fastest layout, and has every format. A pool is [blocks, packed_bytes] of uint8, with each block
+/// dense and aligned to 4 bytes. Whole blocks may be copied, but their bytes mean nothing to
+/// another kind of device, instruction set or release. `layer` must have no `rope`: the caller
+/// rotates queries and keys.
 PAGEDKV_API int64_t packed_bytes(const Layer& layer, int64_t block_size);
 
-/// Stores `k` and `v`, [tokens, kv_heads, dim], at `slot_mapping`, as `reshape_and_cache` would.
-/// A latent layer takes no `v`.
+/// Stores `k` and `v`, [tokens, kv_heads, dim], in the packed blocks of `pool`. `slot_mapping` is
+/// as for `reshape_and_cache`. A latent layer takes no `v`.
 PAGEDKV_API void write_packed(const Layer& layer, const TensorView& k,
                               const std::optional<TensorView>& v, const MutableTensorView& pool,
                               const TensorView& slot_mapping, const Options& options = {});
 
-/// `paged_attention` over what `write_packed` has stored for that layer. If the layer has a
-/// `window` or a `chunk`, the plan must have the same.
+/// Does what `paged_attention` does, over the blocks that `write_packed` has filled for `layer`. If
+/// the layer has a `window` or a `chunk`, the plan must have the same.
 PAGEDKV_API void packed_attention(const AttentionPlan& plan, const Layer& layer,
                                   const TensorView& q, const TensorView& pool,
                                   const MutableTensorView& out,

@@ -11,7 +11,8 @@ struct Access;
 struct PrefetchImpl;
 }  // namespace detail
 
-/// What `Cache::prefetch` has started. Dropping it cancels nothing, and it holds no page.
+/// A load from the stores that `Cache::prefetch` has started. The handle holds no page, and
+/// destroying it cancels nothing.
 /// Errors: every call throws InvalidArgument on a handle that was moved from, and in a child
 /// process on one made before the fork.
 /// Threads: every call may overlap with any other, but not with moving or destroying the handle.
@@ -21,9 +22,10 @@ class PAGEDKV_API Prefetch {
   Prefetch& operator=(Prefetch&&) noexcept;
   ~Prefetch();
 
-  /// Whether it has ended, with or without a hit. `Cache::match` then tells what memory has.
+  /// Returns whether the load has ended, whatever it found. `Cache::match` then tells how much of
+  /// the prompt is in memory.
   [[nodiscard]] bool done() const;
-  /// Returns once it is `done`.
+  /// Blocks until the load has ended.
   void wait() const;
 
  private:

@@ -22,8 +22,8 @@ using Token = int64_t;
 
 /// The positions from `start` up to, but not including, `stop`.
 struct Range {
-  int64_t start = 0;
-  int64_t stop = 0;
+  int64_t start = 0;  ///< The first position in the range.
+  int64_t stop = 0;   ///< The first position after the range.
 
   bool operator==(const Range&) const = default;
 };
@@ -40,56 +40,60 @@ class PAGEDKV_API Sequence {
   Sequence& operator=(Sequence&&) noexcept;
   ~Sequence();
 
-  /// The next position. Tokens that slid out of view still count.
+  /// Returns the position of the next token. Tokens that a window or `slide` has hidden still
+  /// count.
   [[nodiscard]] int64_t length() const;
 
-  /// The ids of the leading part that other sequences can reuse.
+  /// Returns the ids of the leading tokens that other sequences can reuse.
   [[nodiscard]] std::vector<Token> tokens() const;
 
-  /// A sequence that shares the first `at` tokens, all by default, and inherits a slide.
-  /// It moves no keys or values and needs no page.
+  /// Returns a new sequence that shares the first `at` tokens, all by default, and has the same
+  /// `slide`. It copies no keys or values and needs no free page.
   /// Errors: InvalidArgument outside [0, length]; CannotRewind unless `rewind_point(at) == at`.
   [[nodiscard]] Sequence fork(std::optional<int64_t> at = {}) const;
 
-  /// Drops the tokens from position `length` on. Errors: as for `fork`.
+  /// Drops the tokens from position `length` on.
+  /// Errors: as for `fork`.
   void truncate(int64_t length);
 
-  /// The greatest position up to `at` that `fork` and `truncate` accept. 0 always works, and no
-  /// position inside a bidirectional range does.
+  /// Returns the greatest position up to `at` that `fork` and `truncate` accept. They always accept
+  /// 0, and never a position inside a bidirectional range.
   /// Errors: InvalidArgument outside [0, length].
   [[nodiscard]] int64_t rewind_point(int64_t at) const;
 
-  /// From now on a query sees only the first `sinks` tokens and the latest `window - sinks`, its
-  /// own among them. A second slide may only narrow both parts.
-  /// Errors: InvalidArgument unless 0 <= sinks < window, for a wider slide, and for device
-  /// "external".
+  /// Starts a sliding window. From now on a query sees only the first `sinks` tokens and the latest
+  /// `window - sinks`, counting its own. A second call may only narrow both parts.
+  /// Errors: InvalidArgument unless 0 <= sinks < window, for a wider window than before, and for
+  /// device "external".
   void slide(int64_t window, int64_t sinks = 0);
 
-  /// From now on queries see only `ranges`, in any order, and the tokens that come later. What was
-  /// hidden stays hidden, and positions stay as they are.
+  /// Hides every token outside `ranges`, which may be in any order. Queries from now on see those
+  /// ranges and the tokens that come later. What was hidden stays hidden, and positions do not
+  /// change.
   /// Errors: InvalidArgument for a range outside [0, length], in a cache with recurrent state, and
   /// for device "external".
   void keep(std::span<const Range> ranges);
 
-  /// Copies committed keys and values as stored (so rotated) into tensors of shape
-  /// [tokens, kv_heads, dim], in float32, float16 or bfloat16.
-  /// On CUDA, tensors on the cache's device are filled in order on `stream`, and tensors on the
-  /// host before this returns.
+  /// Copies a layer's committed keys and values into tensors of shape [tokens, kv_heads, dim], in
+  /// float32, float16 or bfloat16. Keys come as they are stored, so after the layer's `rope`. On
+  /// CUDA, tensors on the cache's device are filled in order on `stream`, and tensors on the host
+  /// before this returns.
   /// Errors: InvalidArgument for a wrong shape or device, or a range that is no longer held, and
   /// for device "external".
   void read(int64_t layer, Range range, const MutableTensorView& keys,
             const MutableTensorView& values, Stream stream = nullptr) const;
 
-  /// Writes all that is needed to go on from the committed state, for `Cache::load`. The file,
-  /// which is private to its owner, replaces `path` all at once and is on the disk when this
-  /// returns. Errors: IoError; InvalidArgument for device "external".
+  /// Writes the committed state to a file, from which `Cache::load` can continue. Only its owner
+  /// can read the file. It replaces `path` atomically, and is on the disk when this returns.
+  /// Errors: IoError; InvalidArgument for device "external".
   void save(const std::filesystem::path& path) const;
 
-  /// Gives the pages back. Those with token ids stay cached for reuse. Closing twice is fine.
+  /// Releases the sequence's pages. Those with token ids stay cached for reuse. Closing twice is
+  /// fine.
   /// Errors: InvalidArgument inside an open step.
   void close();
 
-  /// False once it is closed or moved from, and in a child process.
+  /// Returns false once the sequence is closed or moved from, and in a forked child process.
   [[nodiscard]] bool is_open() const;
 
  private:

@@ -17,36 +17,44 @@ namespace detail {
 struct StepImpl;
 }  // namespace detail
 
-/// For `Step::attend`.
+/// The options of `Step::attend`.
 struct AttendOptions {
-  std::optional<float> scale{};    ///< Multiplies q.k; 1 / sqrt(head_dim) by default.
-  std::optional<float> softcap{};  ///< Scores become softcap * tanh(score / softcap).
-  /// [query_heads]: one more logit for each head, unscaled and with no value.
+  /// Multiplies each dot product of a query and a key. The default is 1 / sqrt(head_dim).
+  std::optional<float> scale{};
+  /// Turns each score into softcap * tanh(score / softcap). By default there is no cap.
+  std::optional<float> softcap{};
+  /// Gives each head one more logit in its softmax, unscaled and with no value. It is
+  /// [query_heads].
   std::optional<TensorView> sink_logits{};
-  /// [tokens, query_heads] of float32: receives the natural log-sum-exp, sink logit included.
+  /// Receives the natural log-sum-exp of the scores and the sink logit. It is [tokens, query_heads]
+  /// of float32.
   std::optional<MutableTensorView> lse{};
-  /// [query_heads]: a score then loses slope * the distance between the positions of its query and
-  /// its key. On CUDA such a call does not use the tensor cores.
+  /// Subtracts from each score its head's slope times the distance between the positions of the
+  /// query and the key. It is [query_heads]. On CUDA such a call does not use the tensor cores.
   std::optional<TensorView> alibi_slopes{};
   /// Makes this call causal, even within the step's `bidirectional` ranges.
   bool ignore_bidirectional = false;
 };
 
-/// The new tokens of `sequence` that stay: their indexes in the step, a path from a root.
+/// Tells `Step::commit` which new tokens of one sequence to keep.
 struct Accept {
-  const Sequence* sequence = nullptr;  ///< Required. One of the step's.
-  std::span<const int64_t> indexes{};  ///< Empty keeps none.
+  const Sequence* sequence = nullptr;  ///< Required. One of the step's sequences.
+  /// The indexes of its new tokens that stay, as a path from a root. Empty keeps none.
+  std::span<const int64_t> indexes{};
 };
 
-/// What an engine that owns its tensors must do for a step. A page id is valid in every layer.
+/// Tells an engine that owns its tensors where a step's tokens are. A page id is valid in every
+/// layer.
 struct PageTable {
-  std::vector<std::array<int64_t, 2>> copies;  ///< Whole pages, {from, to}, to copy first.
-  std::vector<int64_t> slots;  ///< For each new token, page id * page_size + its place in the page.
-  /// Sequence i attends to the pages `indices[indptr[i]]` up to `indices[indptr[i + 1]]`, with
-  /// `last_page_len[i]` tokens in the last. The first may start before a window or chunk.
+  /// The pairs {from, to} of whole pages to copy before anything is written.
+  std::vector<std::array<int64_t, 2>> copies;
+  /// Where to write each new token: page id * page_size + its offset in the page.
+  std::vector<int64_t> slots;
+  /// Sequence i attends to the pages `indices[indptr[i]]` up to `indices[indptr[i + 1]]`.
   std::vector<int32_t> indptr;
+  /// The page ids of each sequence in turn. A first page may start before a window or chunk does.
   std::vector<int32_t> indices;
-  std::vector<int32_t> last_page_len;
+  std::vector<int32_t> last_page_len;  ///< The number of tokens in each sequence's last page.
 };
 
 /// One forward pass over a batch, as a transaction. Its pages are reserved; nothing shows until
@@ -65,17 +73,18 @@ class PAGEDKV_API Step {
   Step& operator=(Step&&) noexcept;
   ~Step();
 
-  /// The position of each new token. In a tree, that is the committed length plus its depth.
+  /// Returns the position of each new token. In a tree, that is the sequence's committed length
+  /// plus the token's depth.
   [[nodiscard]] std::vector<int64_t> positions() const;
 
-  /// Stores the new tokens of `layer`. A latent layer takes no `v`, and one that shares is never
-  /// written.
+  /// Stores the new keys and values of `layer` without attending. A latent layer takes no `v`. A
+  /// layer that shares another's pages is never written.
   void write(int64_t layer, const TensorView& k, const std::optional<TensorView>& v = {});
 
-  /// Writes `k` and `v` if they are given, then attends into `out`,
-  /// [tokens, query_heads, value_dim]: causally, but for the step's `bidirectional` ranges. Without
-  /// `k` and `v`, the layer (or the one that it shares) must have been written in this step. `out`
-  /// may be `q` itself, but not overlap it otherwise.
+  /// Writes `k` and `v` if they are given, then computes attention into `out`,
+  /// [tokens, query_heads, value_dim]. It is causal, except within the step's `bidirectional`
+  /// ranges. Without `k` and `v`, the layer (or the one that it shares) must have been written in
+  /// this step. `out` may be `q` itself, but must not overlap it otherwise.
   void attend(int64_t layer, const TensorView& q, const std::optional<TensorView>& k,
               const std::optional<TensorView>& v, const MutableTensorView& out,
               const AttendOptions& options = {});
@@ -83,25 +92,28 @@ class PAGEDKV_API Step {
   /// Copies state `index` as it was before the step into `out`, [sequences, ...] of its dtype.
   void state(int64_t index, const MutableTensorView& out) const;
 
-  /// Sets state `index` after the step, [sequences, ...]; or after each token, [tokens, ...], in a
-  /// `per_token` step.
+  /// Sets what state `index` will be after the step, from `values` of shape [sequences, ...]. In a
+  /// `per_token` step, `values` is [tokens, ...]: the state after each token.
   void set_state(int64_t index, const TensorView& values);
 
-  /// Takes the place of `write` and `attend` on device "external".
+  /// For device "external", returns the pages to copy, write and read. It takes the place of
+  /// `write` and `attend` there.
   /// Errors: InvalidArgument on any other device.
   [[nodiscard]] PageTable page_table() const;
 
-  /// Makes the new tokens part of their sequences. One that `accept` leaves out keeps them all,
-  /// unless they branch. Never runs out of pages, and never commits only a part of the batch.
+  /// Ends the step, and makes the new tokens part of their sequences. A sequence that `accept` does
+  /// not name keeps all of its new tokens, so a tree that branches must be named. It never runs out
+  /// of pages, and never commits only a part of the batch.
   /// Errors: InvalidArgument for a bad path; CannotRewind for one that ends where no state was set,
   /// or inside a bidirectional range. An unwritten layer or state (InvalidArgument), or a failing
-  /// device or executor, aborts too.
+  /// device or executor, also aborts the step.
   void commit(std::span<const Accept> accept = {});
 
-  /// Leaves every sequence as it was. Does nothing if the step has ended.
+  /// Ends the step, and leaves every sequence as it was. It does nothing if the step has ended.
   void abort() noexcept;
 
-  /// False once it is committed, aborted or moved from, and in a child process.
+  /// Returns false once the step is committed, aborted or moved from, and in a forked child
+  /// process.
   [[nodiscard]] bool is_open() const;
 
  private:

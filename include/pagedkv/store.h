@@ -14,25 +14,25 @@
 
 namespace pagedkv {
 
-/// Bytes under keys: where a cache keeps prefixes for other processes. Implement it to keep them
+/// A key-value store in which a cache keeps prefixes for other processes. Implement it to keep them
 /// elsewhere, or call one with keys of your own. A store may forget any entry at any time.
 ///
 /// Each call returns one status for each key, in order.
-/// Errors: a call of which every key fails may throw instead, to give the reason. A cache counts
-///         either as a miss and in `store_errors`. Every call must return in bounded time.
+/// Errors: a call of which every key fails may throw instead, to give the reason. A cache treats
+/// either as a miss, and counts it in `store_errors`. Every call must return in bounded time.
 /// Threads: any calls may overlap. A cache calls from its callers' threads and from its own.
 class PAGEDKV_API Store {
  public:
-  /// What became of one key. A status that was never set is a failure.
+  /// The outcome for one key. The zero value is a failure, so a status that was never set is one.
   enum class Status : uint8_t { kFailed, kOk, kMissing };
-  using Bytes = std::span<const std::byte>;
+  using Bytes = std::span<const std::byte>;  ///< The bytes of one value.
   /// Given a key's index and the size of its value, returns where that many bytes are to go.
   /// A shorter span declines the value, and the key fails.
   using Buffers = std::function<std::span<std::byte>(size_t index, size_t size)>;
 
   virtual ~Store() = default;
 
-  /// Which keys are present. Changes nothing, not even what is forgotten next.
+  /// Tells which keys are present. It changes nothing, not even the order of eviction.
   virtual std::vector<Status> contains(std::span<const std::string> keys) = 0;
 
   /// Reads values into the caller's memory. `buffers` is called on the calling thread, at most once
@@ -45,17 +45,18 @@ class PAGEDKV_API Store {
                                   std::span<const Bytes> values) = 0;
 };
 
-/// For `DirectoryStore`.
+/// The options of `DirectoryStore`.
 struct DirectoryOptions {
-  int64_t size = int64_t{10} << 30;  ///< In bytes, each file counted in whole blocks of 4 KiB.
+  /// The most bytes to keep, 10 GiB by default. Each file counts in whole blocks of 4 KiB.
+  int64_t size = int64_t{10} << 30;
 };
 
-/// One file for each key, private to its owner, in a directory that any number of processes may
-/// share. The entries used longest ago make room for new ones, when the store reaches its size or
-/// the disk is full. Other files are left alone.
-/// Values are not synced, so a power cut can damage one. A cache's own carry checksums.
-/// Errors: InvalidArgument for a key too long for a file name. Any key of 80 bytes fits, and 240
-///         of lower-case letters, digits, `-` and `_`.
+/// A store with one file for each key, in a directory that any number of processes may share. Only
+/// their owner can read the files. The least recently used entries are evicted when the store
+/// reaches its size or the disk is full. Other files are left alone. Values are not synced, so a
+/// power cut can damage one; those that a cache writes carry checksums.
+/// Errors: InvalidArgument for a key too long for a file name. Any key of 80 bytes fits, and so
+/// does one of 240 lower-case letters, digits, `-` and `_`.
 class PAGEDKV_API DirectoryStore final : public Store {
  public:
   /// Makes the directory if need be, and cuts what it holds down to `size`.
@@ -73,8 +74,8 @@ class PAGEDKV_API DirectoryStore final : public Store {
   int64_t size_;
 };
 
-/// Entries in Valkey or Redis, on one server or a cluster. It connects when first used and again
-/// after any failure. No message holds the password.
+/// A store in Valkey or Redis, on one server or a cluster. It connects when first used, and again
+/// after any failure. No error message holds the password.
 class PAGEDKV_API ValkeyStore final : public Store {
  public:
   /// `url` is `valkey://[[user]:password@]host[:port][,host[:port]...][/database][?options]`, the
@@ -87,7 +88,7 @@ class PAGEDKV_API ValkeyStore final : public Store {
   explicit ValkeyStore(std::string_view url);
   ~ValkeyStore() override;
 
-  /// The URL without the user, the password and the options, and so safe to log.
+  /// Returns the URL without the user, the password and the options, which is safe to log.
   [[nodiscard]] std::string address() const;
 
   std::vector<Status> contains(std::span<const std::string> keys) override;

@@ -19,7 +19,7 @@ enum class DType : uint8_t {
   kFloat16,
   kBFloat16,
   kFloat64,
-  kFloat8E4M3,  ///< The "fn" variant: no infinity, largest value 448.
+  kFloat8E4M3,  ///< The "fn" variant, which has no infinity and whose largest value is 448.
   kFloat8E5M2,
   kInt8,
   kInt16,
@@ -35,20 +35,22 @@ enum class DType : uint8_t {
 /// A strided view of memory that the caller owns. Use `TensorView` or `MutableTensorView`.
 template <class Void>
 struct BasicTensorView {
-  static constexpr size_t kMaxRank = 8;
+  static constexpr size_t kMaxRank = 8;  ///< The most dimensions that a view can have.
 
-  Void* data = nullptr;  ///< The element at index 0 in every dimension. Aligned to its size.
-  DType dtype = DType::kFloat32;
-  size_t rank = 0;  ///< How many entries of `shape` and `strides` count.
-  std::array<int64_t, kMaxRank> shape{};
-  std::array<int64_t, kMaxRank> strides{};  ///< In elements; any sign.
-  Device device{};
+  Void* data = nullptr;  ///< The element at index 0 in every dimension, aligned to its size.
+  DType dtype = DType::kFloat32;  ///< The type of the elements.
+  size_t rank = 0;  ///< The number of dimensions: how many entries of `shape` and `strides` count.
+  std::array<int64_t, kMaxRank> shape{};  ///< The size of each dimension.
+  /// The stride of each dimension, in elements. It may have any sign.
+  std::array<int64_t, kMaxRank> strides{};
+  Device device{};  ///< Where the memory is. The default is the host.
 
   BasicTensorView() = default;
 
-  /// Without `steps` the tensor is dense and row-major.
-  /// Errors: InvalidArgument for over `kMaxRank` sizes, or another number of steps. The rest is
-  /// checked where the view is used.
+  /// Makes a view of `elements` with the shape `sizes` and the strides `steps`. Without `steps` the
+  /// tensor is dense and row-major.
+  /// Errors: InvalidArgument for more than `kMaxRank` sizes, or another number of steps. The rest
+  /// is checked where the view is used.
   BasicTensorView(Void* elements, DType type, std::span<const int64_t> sizes,
                   std::span<const int64_t> steps = {})
       : data(elements), dtype(type), rank(sizes.size()) {
@@ -64,6 +66,7 @@ struct BasicTensorView {
     }
   }
 
+  /// Makes the same view from braced lists, such as `{tokens, heads, dim}`.
   BasicTensorView(Void* elements, DType type, std::initializer_list<int64_t> sizes,
                   std::initializer_list<int64_t> steps = {})
       : BasicTensorView(elements, type, std::span(sizes.begin(), sizes.size()),
@@ -80,7 +83,7 @@ struct BasicTensorView {
         strides(other.strides),
         device(other.device) {}
 
-  /// The same view, of memory that lies on `where`.
+  /// Returns the same view, marked as memory on the device `where`.
   [[nodiscard]] BasicTensorView on(Device where) const {
     BasicTensorView view = *this;
     view.device = where;
@@ -88,7 +91,7 @@ struct BasicTensorView {
   }
 };
 
-using TensorView = BasicTensorView<const void>;   ///< For what a call reads.
-using MutableTensorView = BasicTensorView<void>;  ///< For what it writes.
+using TensorView = BasicTensorView<const void>;   ///< A tensor that a call reads.
+using MutableTensorView = BasicTensorView<void>;  ///< A tensor that a call writes.
 
 }  // namespace pagedkv

@@ -20,9 +20,9 @@ _Scale: TypeAlias = _Tensor | SupportsFloat | None
 
 @final
 class AttentionPlan:
-    """What the queries of one batch attend to. `plan_attention` makes it.
+    """Says which keys the queries of one batch attend to. `plan_attention` makes it.
 
-    It keeps no tensor, and layers and threads may share it. A CUDA graph that uses it must not
+    It refers to no tensor, and layers and threads may share it. A CUDA graph that uses it must not
     run at the same time as any other work that does. Such a graph keeps the plan's memory alive.
     """
 
@@ -31,7 +31,7 @@ class AttentionPlan:
 
     @property
     def tokens(self) -> int:
-        """The queries of all requests."""
+        """The number of query tokens in all of the plan's requests."""
         return int(self._native.tokens())
 
     def refill(
@@ -42,11 +42,16 @@ class AttentionPlan:
         *,
         visible: tuple[_Indexes, _Indexes] | None = None,
     ) -> None:
-        """Makes this the plan of another batch. It must have been made with `max_tokens`.
+        """Replaces the plan's batch with another. The arguments are those of `plan_attention`.
 
-        The block size and the rule of visibility stay. On a GPU the change is enqueued on torch's
-        current stream, after which captured calls replay with the new batch. If that has more
-        tokens or higher blocks than their tensors, they write nothing, and `synchronize` says so.
+        The block size, `causal`, `window` and `chunk` stay. Give `visible` if, and only if, the
+        plan was made with it. On a GPU the change is enqueued on torch's current stream, after
+        which captured calls replay with the new batch. If that batch has more tokens or higher
+        block ids than the captured tensors, those calls write nothing, and `synchronize` raises.
+
+        Raises:
+            InvalidArgument: If the plan has no `max_tokens`, or the batch exceeds that or
+                `max_blocks`.
         """
         self._native.refill((query_starts, kv_lengths, block_tables, visible))
 
@@ -80,24 +85,27 @@ def plan_attention(
 ) -> AttentionPlan:
     """Plans one step, for every layer that has these blocks and this mask.
 
-    A request's queries stand at the positions of its last tokens. Requests whose tables begin
-    alike read those blocks once. The plan is made on the host, and serves any device. A tensor on
-    a GPU is copied first, which waits for torch's current stream.
+    A request's queries are at the positions of its last tokens. Requests whose tables begin with
+    the same blocks read those blocks once. The plan is made on the host, and serves any device. A
+    table on a GPU is copied first, which waits for torch's current stream.
 
     Args:
-        query_starts: [requests + 1]: where each request's rows of q begin, and their total.
-        kv_lengths: [requests]: the keys of each, the new ones among them.
-        block_tables: [requests, blocks]. Key i lies in slot i % block_size of the block at
-            i // block_size. Entries of blocks in which no query sees a key are not read. A dense
-            cache is one block for each request.
-        causal: A query sees no later key.
-        window: It sees only keys that are fewer positions away than this.
-        chunk: It sees only its own run of this many positions.
-        visible: (starts, ranges), in place of the three above. Query token t sees the keys of its
-            request in ranges[starts[t] : starts[t + 1]], which are rising [start, stop) pairs.
-        max_tokens, max_blocks: With both, the plan can be refilled, and so be used in a CUDA graph.
-            They are the most queries of a batch, and the most blocks that its `kv_lengths` cover,
-            over all requests.
+        query_starts: Each request's first row of the queries, and then their total: [requests + 1].
+        kv_lengths: The number of keys of each request, counting the new ones: [requests].
+        block_tables: The block ids of each request, [requests, blocks]. Key i is in slot
+            i % block_size of the block at index i // block_size. Entries of blocks in which no
+            query sees a key are not read. A dense cache is one block for each request.
+        block_size: The number of tokens in a block.
+        causal: Whether a query sees no key after its own position.
+        window: A query sees only keys that are fewer than this many positions away.
+        chunk: Splits the positions into runs of this many. A query sees only keys of its own run.
+        visible: A pair (starts, ranges) that takes the place of `causal`, `window` and `chunk`.
+            Query token t sees the keys of its request in `ranges[starts[t] : starts[t + 1]]`,
+            which are (start, stop) pairs in rising order.
+        max_tokens: The most query tokens that a batch will have. With this and `max_blocks`, the
+            plan can be refilled, which lets a CUDA graph use it.
+        max_blocks: The most blocks that a batch's `kv_lengths` will cover, summed over its
+            requests.
     """
     tables = query_starts, kv_lengths, block_tables, visible
     options = causal, window, chunk, max_tokens, max_blocks
@@ -154,27 +162,37 @@ def paged_attention(
     out: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    """Attends over the caches in place, and returns [tokens, query_heads, value_dim].
+    """Computes attention over keys and values that the caller owns, without copying them.
 
     A query that sees no key gets zeros, and a log-sum-exp of minus infinity. Slots that no query
     sees may hold anything.
 
     Args:
-        q: [tokens, query_heads, head_dim]. Rows past the plan's tokens are padding: they are left
-            alone in `out`, and in a new result are like queries that see no key.
-        key_cache, value_cache: [blocks, block_size, kv_heads, dim] with any strides, so HND
-            storage is `cache.swapaxes(1, 2)` and an MLA value is `key_cache[..., :value_dim]`.
-            With one KV head they may lack that dimension. Or they are in the x-split layout of
-            `reshape_and_cache`. They hold float32, float16, bfloat16 or FP8.
-        scale: Multiplies q.k; 1 / sqrt(head_dim) by default.
-        softcap: Scores become softcap * tanh(score / softcap).
-        sink_logits: [query_heads]: one more logit for each head, unscaled and with no value.
-        alibi_slopes: [query_heads]: a score then loses slope * the distance to its key.
-        kv_cache_dtype, k_scale, v_scale: As they were given to `reshape_and_cache`. The name is
-            needed only for FP8 that is held in uint8. With "q8_0", each cache of uint8 holds rows
-            of ggml's q8_0, at 34 bytes for 32 channels.
-        out: Receives the result, and may be `q`. By default a new tensor of q's type.
-        return_lse: Also returns the natural log-sum-exp, [tokens, query_heads] of float32.
+        plan: The step's plan, from `plan_attention`.
+        q: The queries, [tokens, query_heads, head_dim]. Rows past the plan's tokens are padding:
+            they are left alone in `out`, and in a new result are like queries that see no key.
+        key_cache: The keys, [blocks, block_size, kv_heads, head_dim] with any strides, so HND
+            storage is `cache.swapaxes(1, 2)`. With one KV head that dimension may be left out. The
+            x-split layout of `reshape_and_cache` works too. The dtype is float32, float16,
+            bfloat16 or FP8.
+        value_cache: The values, laid out likewise. For MLA, pass `key_cache[..., :value_dim]`.
+        scale: Multiplies each dot product. The default is 1 / sqrt(head_dim).
+        softcap: Turns each score into softcap * tanh(score / softcap).
+        sink_logits: Gives each head one more logit in its softmax, unscaled and with no value. It
+            is [query_heads].
+        alibi_slopes: Subtracts from each score its head's slope times the distance between the
+            query and the key. It is [query_heads].
+        kv_cache_dtype: The name that `reshape_and_cache` was given. It is needed only for FP8 that
+            is held in uint8. With "q8_0", each cache of uint8 holds rows of ggml's q8_0, at 34
+            bytes for 32 channels.
+        k_scale: The scale with which FP8 keys were stored. None means 1.
+        v_scale: The scale with which FP8 values were stored. None means 1.
+        out: Receives the result, and may be `q`. The default is a new tensor of q's dtype.
+        return_lse: Also returns the natural log-sum-exp of the scores.
+
+    Returns:
+        The output, [tokens, query_heads, value_dim]. With `return_lse`, a pair of that and the
+        log-sum-exp, [tokens, query_heads] of float32.
     """
     stored = key_cache, value_cache, kv_cache_dtype, k_scale, v_scale
     options = scale, softcap, sink_logits, alibi_slopes, out, return_lse
@@ -183,12 +201,12 @@ def paged_attention(
 
 
 def packed_bytes(layer: Layer, block_size: int) -> int:
-    """The size of a packed block of one layer. It is proportional to `block_size`.
+    """Returns the bytes in one packed block of `layer`. They are proportional to `block_size`.
 
-    The packed form is for engines that let pagedkv choose what a block holds. It has the fastest
-    layout and every format. Whole blocks may be copied, but their bytes mean nothing to another
-    kind of device, instruction set or release. The layer has no `rope`, since the caller rotates q
-    and k.
+    The packed form is for engines that let pagedkv choose the layout inside a block. It is the
+    fastest layout, and has every format. Whole blocks may be copied, but their bytes mean nothing
+    to another kind of device, instruction set or release. The layer must have no `rope`: the
+    caller rotates queries and keys.
     """
     return int(_core.ops.packed_bytes(_checked("packed_bytes", layer), block_size))
 
@@ -199,9 +217,11 @@ def write_packed(
     """Stores tokens in packed blocks.
 
     Args:
-        k, v: [tokens, kv_heads, dim]. Rows past the last slot are ignored. A latent layer has no v.
-        pool: [blocks, packed_bytes] of uint8. Each block is dense, and aligned to 4 bytes.
-        slot_mapping: block * block_size + offset for each token; a negative slot skips it.
+        layer: The layer that the pool belongs to.
+        k: The keys, [tokens, kv_heads, head_dim]. Rows past the last slot are ignored.
+        v: The values, [tokens, kv_heads, value_dim], or None for a latent layer.
+        pool: The blocks, [blocks, packed_bytes] of uint8. Each is dense, and aligned to 4 bytes.
+        slot_mapping: The slot of each token: block * block_size + offset. A negative one skips it.
     """
     layer = _checked("write_packed", layer)
     _core.ops.write_packed(operator_threads(), layer, k, v, pool, slot_mapping)
@@ -248,9 +268,10 @@ def packed_attention(
     out: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    """`paged_attention` over what `write_packed` has stored for that layer.
+    """Does what `paged_attention` does, over the blocks that `write_packed` has filled.
 
-    If the layer has a `window` or a `chunk`, the plan must have the same.
+    `layer` and `pool` are those that `write_packed` was given, and the other arguments are those
+    of `paged_attention`. If the layer has a `window` or a `chunk`, the plan must have the same.
     """
     described = _native("packed_attention", plan), _checked("packed_attention", layer)
     options = scale, softcap, sink_logits, alibi_slopes, out, return_lse

@@ -23,18 +23,20 @@ _Ints = Iterable[Any]  # A list, an array or a tensor of integers.
 
 @dataclass(frozen=True)
 class Stats:
-    """What `Cache.stats` returns. The used, cached and free bytes add up to a constant.
+    """A cache's use of memory, and its counters. `Cache.stats` returns it.
+
+    `used_bytes`, `cached_bytes` and `free_bytes` add up to a constant.
 
     Attributes:
-        page_size: The tokens in a page.
-        used_bytes: Held by live sequences and open steps. Shared pages count once.
-        cached_bytes: Kept only for reuse.
+        page_size: The number of tokens in a page.
+        used_bytes: The bytes that live sequences and open steps hold. A shared page counts once.
+        cached_bytes: The bytes that are kept only for reuse, and can be evicted.
         free_bytes: The rest of the budget.
-        spilled_bytes: Held like `used_bytes`, but past the budget, in the spill file.
-        lookup_tokens: Prompt tokens given to `Cache.sequence` so far.
-        hit_tokens: Those of them that were reused.
-        evicted_pages: Cached pages given up for lack of room.
-        store_errors: Failed calls to stores, damaged records and dropped writes.
+        spilled_bytes: The bytes that live sequences and open steps hold in the spill file.
+        lookup_tokens: The number of prompt tokens given to `Cache.sequence` so far.
+        hit_tokens: How many of `lookup_tokens` were reused.
+        evicted_pages: The number of cached pages that were evicted to make room.
+        store_errors: The number of failed calls to stores, damaged records and dropped writes.
     """
 
     page_size: int
@@ -63,25 +65,28 @@ class Cache:
     """A paged KV cache for one model. Any number of threads may use it at once.
 
     Args:
-        layers: The attention layers, in order.
+        layers: The attention layers, in the model's order.
         memory: The budget for pages and states, in bytes or as text such as "4GiB". The CPU
             touches it only as it is used, and warns if the process may not use that much; a GPU
             reserves it all at once.
         states: The recurrent tensors that each sequence has.
-        page_size: The tokens in a page. Multiples of 32 are the fastest.
-        rewind: Keeps the keys and snapshots of this many tokens before a sequence's greatest
-            length. Windows and chunks can go back that far. States can go only to a position that
-            has a snapshot, which after a hit may be its end alone.
-        device: "cpu"; "cuda:N", or "cuda" for torch's current GPU; or "external", to do only the
-            bookkeeping for tensors that the caller owns. A `torch.device` will do.
-        threads: The size of a pool for this cache alone. By default it runs on torch's threads if
-            torch has been imported and they are within the CPU quota, and otherwise on a shared
-            pool with a thread for each CPU that the process may use.
-        spill: Lets live sequences grow past `memory`, into a file.
-        model_id: Names the weights and the shard, and must change whenever they do. Records carry
-            it, and are used only by a cache with the same one.
-        stores: Where committed prefixes go in the background, and where `sequence` looks, in this
-            order, for a longer hit than memory has. They need a `model_id`.
+        page_size: The number of tokens in a page. Multiples of 32 are the fastest.
+        rewind: How many tokens a sequence can go back from its greatest length so far. It matters
+            for layers with a window or a chunk, which release older keys, and for states. A state
+            can go back only to a position that has a snapshot; after a prefix hit, that may be
+            only the end of the hit.
+        device: Where the pages are: "cpu"; "cuda:N", or "cuda" for torch's current GPU; or
+            "external", where the caller owns the tensors and pagedkv only assigns page ids. A
+            `torch.device` is accepted too.
+        threads: The size of a thread pool for this cache alone. By default it runs on torch's
+            threads if torch has been imported and they are within the CPU quota, and otherwise on
+            a shared pool with a thread for each CPU that the process may use.
+        model_id: Names the weights and the shard, and must change whenever they do. Saved
+            sequences and stored prefixes carry it, and only a cache with the same one uses them.
+        spill: Lets live sequences grow past `memory`, into a file. Without it, `memory` is a hard
+            limit.
+        stores: Committed prefixes are written to these in the background. `sequence` looks in them,
+            in this order, for a longer prefix than memory has. They need a `model_id`.
 
     Raises:
         InvalidArgument: For a bad option, a budget too small for one token, or a GPU that cannot be
@@ -142,34 +147,54 @@ class Cache:
         limit: int | None = None,
         stores: bool = True,
     ) -> Sequence:
-        """A new sequence, which starts with the longest reusable prefix of `tokens`.
+        """Returns a new sequence, which starts with the longest reusable prefix of `tokens`.
 
-        The hit is at most `limit` long and never includes the last token; `len()` tells how far it
-        goes. Prefixes are shared only within one `scope`, such as a tenant or an adapter. A store
-        that fails is a counted miss. With `stores=False` it looks in memory only, and so never
-        waits. Raises InvalidArgument for a negative `limit`.
+        Its `len()` is the number of tokens reused, which never include the prompt's last one. A
+        store that fails is a miss, and counts in `store_errors`.
+
+        Args:
+            tokens: The ids of the prompt. Without them the sequence is empty.
+            scope: Prefixes are shared only within one scope, such as a tenant or an adapter.
+            limit: The most tokens to reuse. By default there is no limit.
+            stores: With False, the call looks in memory only, and so never waits for a store.
+
+        Raises:
+            InvalidArgument: For a negative `limit`.
         """
         return self._core.sequence(tokens, scope, limit, stores)
 
     def match(self, tokens: _Ints, *, scope: str | None = None) -> int:
-        """The length of the hit that memory holds now.
+        """Returns how many tokens of a prompt `sequence` would reuse from memory now.
 
-        It pins nothing, counts nothing and asks no store.
+        It holds no pages, changes no counter and asks no store.
+
+        Args:
+            tokens: The ids of the prompt.
+            scope: The scope to look in, as for `sequence`.
         """
         return self._core.match(tokens, scope)
 
     def prefetch(self, tokens: _Ints, *, scope: str | None = None) -> Prefetch:
-        """Starts to bring the hit that the stores have into cached pages, and returns at once.
+        """Starts to load the longest stored prefix of a prompt into memory, and returns at once.
 
         It takes only memory that no sequence holds, and gives it up to any step that needs it.
+
+        Args:
+            tokens: The ids of the prompt.
+            scope: The scope to look in, as for `sequence`.
         """
         return self._core.prefetch(tokens, scope)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
-        """The sequence that `Sequence.save` wrote. It shares whatever prefix is resident.
+        """Returns the sequence that `Sequence.save` wrote to `path`.
 
-        Raises IoError, OutOfPages, or BadRecord for a file that is damaged, cut short, foreign, of
-        a newer version or from another model.
+        It shares the pages in memory that hold the same bytes.
+
+        Raises:
+            IoError: If the file cannot be read.
+            BadRecord: For a file that is damaged, cut short, no record, of a newer version or from
+                another model.
+            OutOfPages: If the sequence does not fit.
         """
         return self._core.load(path)
 
@@ -178,7 +203,7 @@ class Cache:
         self._core.flush()
 
     def last_store_error(self) -> str | None:
-        """Why `store_errors` last rose, or None if it never has."""
+        """Returns the message of the latest failure that `store_errors` counted, or None."""
         return self._core.last_store_error()
 
     def step(
@@ -190,48 +215,58 @@ class Cache:
         per_token: bool = False,
         stream: Any = None,
     ) -> Step:
-        """Reserves pages for the whole batch, or raises OutOfPages and reserves none.
+        """Opens a step that appends new tokens. It reserves pages for all of them, or for none.
 
         Args:
             batch: Maps each sequence to a count of new tokens, or to their ids. Only tokens with
-                ids can be reused.
-            parents: Makes a sequence's new tokens a tree: the index of each one's parent, or -1.
+                ids can be reused by other sequences.
+            parents: Makes a sequence's new tokens a tree. It maps the sequence to the index of each
+                token's parent, which is an earlier token or -1 for a root.
             bidirectional: Maps a sequence to (start, stop) ranges of indexes into its new tokens.
-                A token in one sees up to the range's last token, within its chunk. No hit, rewind
-                point or accepted path ends inside a range. Give such tokens ids that no causal
-                token has, as an image's are.
-            per_token: Reserves a snapshot of the states for each new token.
+                A token in a range also sees the range's later tokens, within the layer's chunk. A
+                prefix hit, a rewind point or an accepted path never ends inside a range. Give such
+                tokens ids that no causal token has, such as ids derived from an image's digest.
+            per_token: Reserves a snapshot of the states for each new token, so that a commit can
+                end at any of them.
             stream: On a GPU, where the step's calls enqueue their work: a `torch.cuda.Stream`, an
                 object with `__cuda_stream__`, or a `cudaStream_t` as an integer. By default torch's
                 current stream, or without torch the default stream.
 
         Raises:
-            InvalidArgument: For an empty batch, or a sequence that is closed, foreign or in another
-                open step; for ranges that overlap, in a tree that branches or on device "external".
+            OutOfPages: If the batch does not fit, even with every cached page evicted.
+            InvalidArgument: For an empty batch, or a sequence that is closed, from another cache or
+                in another open step. Also for bidirectional ranges that overlap, are in a tree that
+                branches, or are on device "external".
             IoError: If the disk has no room for pages that spill.
         """
         handle = stream_of_step(stream, self._gpu)
         return self._core.step(batch, parents, bidirectional, per_token, handle, stream)
 
     def fits(self, batch: Mapping[Sequence, int | _Ints], *, per_token: bool = False) -> bool:
-        """Whether `step` would find its pages now.
+        """Returns whether `step` would find its pages now.
 
-        Raises InvalidArgument as `step` does, but it only counts token ids.
+        Args:
+            batch: The batch, as for `step`. Token ids are only counted, and not checked.
+            per_token: Whether the step would be a `per_token` one.
+
+        Raises:
+            InvalidArgument: For a bad batch, as `step` does.
         """
         return self._core.fits(batch, per_token)
 
     def drop_cached(self) -> None:
-        """Forgets what is kept only for reuse, and gives its memory back to the system."""
+        """Forgets the pages that are kept only for reuse, and gives their memory to the system."""
         self._core.drop_cached()
 
     @property
     def page_count(self) -> int:
-        """For device "external": the pages that the caller's tensors must have room for.
+        """The number of pages that the caller's tensors must have room for, on device "external".
 
-        Raises InvalidArgument on any other device.
+        Raises:
+            InvalidArgument: On any other device.
         """
         return self._core.page_count()
 
     def stats(self) -> Stats:
-        """How the memory is used, and how much has been reused, all from one moment."""
+        """Returns the use of memory and the counters, all from one moment."""
         return Stats(**self._core.stats())

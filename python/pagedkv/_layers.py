@@ -55,19 +55,19 @@ def _real_numbers(given: Any, name: str, shape: Any) -> NDArray[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Rotary position embedding, which the cache applies to queries and keys.
+    """Rotary position embedding (RoPE), which the cache applies to queries and keys.
 
-    Pair i of a token at position p turns by p * scale * frequencies[i].
+    Channel pair i of a token at position p is rotated by the angle `p * scale * frequencies[i]`.
 
     Attributes:
-        theta: Gives frequencies[i] = theta ** (-2 * i / dim).
+        theta: The base of the frequencies: `frequencies[i] = theta ** (-2 * i / dim)`.
         scale: Multiplies the position.
-        frequencies: dim / 2 values that replace those from `theta`.
-        dim: The channels that turn: the leading ones, or the trailing ones of a latent layer.
-            By default twice the `frequencies`, else the whole head, or all of a latent key that
-            is not its value.
-        interleaved: Pairs are (2i, 2i + 1), not (i, i + dim / 2).
-        by_rank: Act as if the visible keys were numbered 0, 1, 2, ...
+        frequencies: Replaces the frequencies from `theta` with these dim / 2 values.
+        dim: How many channels are rotated: the leading ones, or the trailing ones of a latent
+            layer. The default is twice the number of `frequencies` if they are given. Otherwise it
+            is the whole head, or in a latent layer the part of the key that is not the value.
+        interleaved: Pairs channels as (2i, 2i + 1), not as (i, i + dim / 2).
+        by_rank: Numbers the keys that a query sees 0, 1, 2, ..., so hidden tokens leave no gap.
 
     Raises:
         InvalidArgument: For a value of the wrong type. `Cache` checks the rest.
@@ -87,28 +87,32 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One attention layer.
+    """Describes one attention layer.
 
     Attributes:
-        query_heads: A multiple of `kv_heads`.
-        kv_heads: The heads of keys and of values.
-        head_dim: The size of a query and of a key.
-        format: How keys are stored: "float32", "float16", "bfloat16", "float8_e4m3",
-            "float8_e5m2", "int8" or "int4".
-        value_dim: The size of a value; `head_dim` by default.
-        value_format: How values are stored; `format` by default.
-        key_scale: For FP8 keys only: x / key_scale is stored. 1 by default.
-        value_scale: The same for FP8 values.
-        window: The most keys that a query sees, its own among them.
-        rope: Has the cache rotate q and k. Without it, the caller has done so.
-        latent: The value is the first `value_dim` of the key, and is stored once (MLA).
-        shares: Reads that earlier layer's pages, and takes no keys or values.
-        key_center: [kv_heads, head_dim], for int8, int4 and FP8 keys. What is rounded is
-            (key - key_center) / key_spread, after `rope`. Attention and `read` undo it. It is
+        query_heads: The number of query heads, a multiple of `kv_heads`.
+        kv_heads: The number of key and value heads.
+        head_dim: The channels of one head of a query or a key.
+        format: The format in which keys are stored: "float32", "float16", "bfloat16",
+            "float8_e4m3", "float8_e5m2", "int8" or "int4".
+        value_dim: The channels of one head of a value, `head_dim` by default.
+        value_format: The format in which values are stored, `format` by default.
+        key_scale: For FP8 keys only: key / key_scale is stored. The default is 1.
+        value_scale: For FP8 values only: value / value_scale is stored. The default is 1.
+        window: The most keys that a query sees, counting its own. By default it sees all earlier
+            keys.
+        rope: Has the cache rotate queries and keys. Without it, the cache takes them as they are.
+        latent: Makes the value the first `value_dim` channels of the key, so that it is stored
+            once (MLA).
+        shares: The index of an earlier layer whose keys and values this one reads. It then takes
+            none of its own. Every other field but `query_heads` must be the same as in that layer.
+        key_center: For int8, int4 and FP8 keys: (key - key_center) / key_spread is what is rounded,
+            after `rope`. Attention and `Sequence.read` undo it. It is [kv_heads, head_dim], is
             copied as float32, and is 0 by default.
-        key_spread: The same, positive, and 1 by default.
-        chunk: A query sees only the keys of its own run of this many positions, and of its
-            `window` if it has one.
+        key_spread: The positive divisors that go with `key_center`, of the same shape. The default
+            is 1.
+        chunk: Splits the positions into runs of this many. A query then sees only keys of its own
+            run, and `window` applies too. By default there are no chunks.
 
     Raises:
         InvalidArgument: For a wrong type or shape, or an unknown format. `Cache` checks the rest.
@@ -148,15 +152,15 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """One recurrent tensor for each sequence.
+    """Describes a recurrent tensor of which each sequence has one, such as a Mamba layer's state.
 
     `Step.state` returns it as a torch tensor if `dtype` or `initial` comes from torch, if NumPy
     has no such dtype, or on a GPU; otherwise as a NumPy array.
 
     Attributes:
         shape: The shape for one sequence.
-        dtype: A name such as "float32", or a NumPy or torch dtype.
-        initial: The state of an empty sequence, of that shape; zeros by default. It is copied.
+        dtype: The element type: a name such as "float32", or a NumPy or torch dtype.
+        initial: The state of an empty sequence, of that shape. It is copied. The default is zeros.
 
     Raises:
         InvalidArgument: For an unknown dtype, or an `initial` that does not fit.

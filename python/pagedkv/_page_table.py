@@ -8,14 +8,17 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class PageTable:
-    """What an engine that owns its tensors must do for a step. A page id holds for every layer.
+    """Tells an engine that owns its tensors where a step's tokens are.
+
+    `Step.page_table` returns it. A page id is valid in every layer.
 
     Attributes:
-        copies: [pairs, 2]: whole pages to copy first, from and to.
-        slots: Where to write each new token: page id * page_size + its place in the page.
-        indptr, indices: Sequence i attends to the pages `indices[indptr[i] : indptr[i + 1]]`, its
-            new tokens included. The first page may start before a window or chunk does.
-        last_page_len: The tokens in the last page of each sequence.
+        copies: The pairs (from, to) of whole pages to copy before anything is written.
+        slots: Where to write each new token: page id * page_size + its offset in the page.
+        indptr: Sequence i attends to the pages `indices[indptr[i] : indptr[i + 1]]`.
+        indices: The page ids of each sequence in turn, including those of its new tokens. A first
+            page may start before a window or chunk does.
+        last_page_len: The number of tokens in each sequence's last page.
     """
 
     copies: NDArray[np.int64]

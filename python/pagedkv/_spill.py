@@ -9,12 +9,12 @@ from pagedkv._sizes import parse_size
 
 @dataclass(frozen=True)
 class Spill:
-    """Lets live sequences grow past a cache's `memory`, into a mapped file. CPU only.
+    """Lets live sequences grow past a cache's `memory`, into a mapped file, on the CPU only.
 
     Attributes:
-        directory: Where the file goes; made if need be. The file has no name, so nothing is left
-            there however the process ends. Any number of caches may use one directory.
-        size: The most that each cache puts there, in bytes or as text such as "4GiB". Disk space
+        directory: The directory for the file, which is made if need be. The file has no name, so
+            nothing is left there however the process ends. Caches may share a directory.
+        size: The largest size of each cache's file, in bytes or as text such as "4GiB". Disk space
             is taken only as it is needed.
 
     Raises:

@@ -11,20 +11,22 @@ from pagedkv._sizes import parse_size
 
 
 class Store(ABC):
-    """Bytes under keys. Subclass it to keep prefixes anywhere; it may forget any entry at any time.
+    """A key-value store in which a cache keeps prefixes for other processes.
 
-    Each method returns one result for each key, in order. A cache calls them from several threads
-    at once, its own among them, and takes an exception for a miss, counted in `store_errors`.
-    They must return in bounded time, and must not use that cache.
+    Subclass it to keep them anywhere. A store may forget any entry at any time.
+
+    Each method returns one result for each key, in order. A cache calls the methods from several
+    threads at once, including its own. It treats an exception as a miss, and counts it in
+    `store_errors`. They must return in bounded time, and must not use that cache.
     """
 
     @abstractmethod
     def contains(self, keys: Sequence[str]) -> Sequence[bool]:
-        """Which keys are present. Changes nothing, not even what is forgotten next."""
+        """Tells which keys are present. It changes nothing, not even the order of eviction."""
 
     @abstractmethod
     def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        """The values, with None for each that is missing or cannot be read."""
+        """Returns the value of each key, or None where it is missing or cannot be read."""
 
     @abstractmethod
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> Sequence[bool]:
@@ -56,14 +58,15 @@ class BuiltinStore(Store):
 
 
 class DirectoryStore(BuiltinStore):
-    """Files in a directory that any number of processes may share, private to their owner.
+    """A store of files in a directory, which any number of processes may share.
 
-    Any threads may call it at once.
+    Only their owner can read the files. Any threads may call it at once.
 
     Args:
         path: The directory. It is made if need be, and other files in it are left alone.
         size: The most that the entries may take, those of earlier runs included, in bytes or as
-            text such as "50GiB". The entries used longest ago make room, also on a full disk.
+            text such as "50GiB". The least recently used entries are evicted at that size, and
+            when the disk is full.
 
     Raises:
         InvalidArgument: For a size below 8 KiB.
@@ -83,7 +86,7 @@ class DirectoryStore(BuiltinStore):
 
 
 class ValkeyStore(BuiltinStore):
-    """Entries in Valkey or Redis, on one server or a cluster. It connects when first used.
+    """A store in Valkey or Redis, on one server or a cluster. It connects when first used.
 
     Any threads may call it at once. No message or `repr` shows the password.
 
@@ -94,7 +97,7 @@ class ValkeyStore(BuiltinStore):
             and its replicas. The main options, joined by `&`:
 
             - `timeout`: The seconds for which a server may keep a call waiting, 2 by default.
-            - `prefix`: Goes before every key.
+            - `prefix`: Text to put before every key.
             - `ttl`: The seconds from an entry's last use until it expires.
             - `ssl_ca_certs`: A file of the CAs to trust, in place of the system's.
             - `ssl_certfile`, `ssl_keyfile`: The client's certificate and its key.

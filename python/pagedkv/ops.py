@@ -65,9 +65,11 @@ _Scale: TypeAlias = _Tensor | SupportsFloat | None
 def synchronize(device: Any) -> None:
     """Waits for the operators' stream on `device`, such as "cuda:0". On "cpu" it does nothing.
 
-    Raises InvalidArgument, naming the operator, the argument and the index, if an operator has met
-    a bad index, length or scale on that GPU since the last report. It skipped what that would have
-    moved. An operator that finds such a fault waiting raises it too, and enqueues nothing.
+    Raises:
+        InvalidArgument: If an operator has met a bad index, length or scale on that GPU since the
+            last report. The message names the operator, the argument and the index. That operator
+            skipped what the bad value would have moved. A later operator that finds such a fault
+            waiting raises it too, and enqueues nothing.
     """
     if (gpu := gpu_of(device)) is not None:
         _core.ops.synchronize(gpu)
@@ -85,16 +87,19 @@ def reshape_and_cache(
     k_scale: _Scale = None,
     v_scale: _Scale = None,
 ) -> None:
-    """Scatters tokens to their slots in vLLM's x-split caches.
+    """Scatters tokens to their slots in caches of vLLM's x-split layout.
 
     Args:
-        key, value: [tokens, heads, dim]. Rows past the last slot are ignored.
-        key_cache: [blocks, heads, dim / x, block_size, x].
-        value_cache: [blocks, heads, dim, block_size].
-        slot_mapping: block * block_size + offset for each token; a negative slot skips it.
-        kv_cache_dtype: "auto" copies bits. "fp8" or "fp8_e4m3", and "fp8_e5m2", store x / scale.
-        k_scale, v_scale: A number, or a float32 tensor of one value or of one for each head.
-            None means 1.
+        key: The keys, [tokens, heads, dim]. Rows past the last slot are ignored.
+        value: The values, [tokens, heads, dim].
+        key_cache: The cache of keys, [blocks, heads, dim / x, block_size, x].
+        value_cache: The cache of values, [blocks, heads, dim, block_size].
+        slot_mapping: The slot of each token: block * block_size + offset. A negative one skips it.
+        kv_cache_dtype: "auto" copies the bits. "fp8" or "fp8_e4m3", and "fp8_e5m2", store each
+            number divided by its scale, as FP8.
+        k_scale: The scale of FP8 keys: a number, or a float32 tensor of one value or of one for
+            each head. None means 1.
+        v_scale: The scale of FP8 values, in the same forms.
     """
     tensors = key, value, key_cache, value_cache, slot_mapping
     _core.ops.scatter(_threads(), False, *tensors, kv_cache_dtype, k_scale, v_scale)
@@ -110,7 +115,7 @@ def reshape_and_cache_flash(
     k_scale: _Scale = None,
     v_scale: _Scale = None,
 ) -> None:
-    """As `reshape_and_cache`, for caches of shape [blocks, block_size, heads, dim].
+    """Does what `reshape_and_cache` does, for caches of shape [blocks, block_size, heads, dim].
 
     Strides are followed, so pass HND storage as `cache.swapaxes(1, 2)`.
     """
@@ -129,10 +134,13 @@ def concat_and_cache_mla(
     """Stores each token's `kv_c` and then its `k_pe` in its slot of vLLM's latent cache.
 
     Args:
-        kv_c, k_pe: [tokens, lora] and [tokens, rope]. Rows past the last slot are ignored.
-        kv_cache: [blocks, block_size, lora + rope].
-        slot_mapping, kv_cache_dtype: As for `reshape_and_cache`.
-        scale: For FP8, of both parts: a number, or a float32 tensor of one value. None means 1.
+        kv_c: The compressed latents, [tokens, lora]. Rows past the last slot are ignored.
+        k_pe: The rotated part of the keys, [tokens, rope].
+        kv_cache: The cache, [blocks, block_size, lora + rope].
+        slot_mapping: The slot of each token, as for `reshape_and_cache`.
+        kv_cache_dtype: How the numbers are stored, as for `reshape_and_cache`.
+        scale: The FP8 scale of both parts: a number, or a float32 tensor of one value. None
+            means 1.
     """
     _core.ops.concat_mla(_threads(), kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale)
 
@@ -146,10 +154,10 @@ def reconstruct_from_cache(
     v_scale: _Scale = None,
     out_dtype: Any = None,
 ) -> tuple[_T, _T]:
-    """The inverse of `reshape_and_cache`: new keys and values, [slots, heads, dim].
+    """Reads slots back into new (keys, values), each [slots, heads, dim].
 
-    A negative slot gives zeros. FP8 is multiplied by its scale, and comes back as `out_dtype`,
-    float32 by default.
+    It is the inverse of `reshape_and_cache`, and has its arguments. A negative slot gives zeros.
+    FP8 is multiplied by its scale, and comes back as `out_dtype`, float32 by default.
     """
     tensors = key_cache, value_cache, slot_mapping
     result: tuple[_T, _T] = _core.ops.reconstruct(
@@ -187,7 +195,7 @@ def swap_blocks(
 def swap_blocks(  # type: ignore[misc]  # The third argument has a name of its own in each form.
     src: _Tensor, dst: _Tensor, block_size_in_bytes: Any = None, block_mapping: Any = None
 ) -> None:
-    """A one-way copy of dense blocks: dst[d] = src[s] for each pair (s, d).
+    """Copies dense blocks one way: `dst[d] = src[s]` for each pair (s, d) of `block_mapping`.
 
     `swap_blocks(src, dst, block_mapping)` takes tensors of [blocks, ...] and of one type. With
     `block_size_in_bytes`, block i starts i times that far into a tensor's memory, whatever its
@@ -220,14 +228,18 @@ def gather_pa_kv_cache(
     It stops where the outputs end, and leaves spare rows alone.
 
     Args:
-        key_cache, value_cache: [blocks, block_size, heads, dim], of any type and strides.
-        block_tables: [sequences, max_blocks]. A block that is not in the table or not in the cache
-            gives zeros.
-        seq_lens: [sequences]; with `is_seq_lens_cumsum`, [sequences + 1] from 0.
-        key, value: [tokens, heads, dim].
+        key_cache: The cache of keys, [blocks, block_size, heads, dim], of any type and strides.
+        value_cache: The cache of values, laid out likewise.
+        block_tables: The block ids of each sequence, [sequences, max_blocks]. A block that is not
+            in the table or not in the cache gives zeros.
+        seq_lens: The number of tokens to copy from each sequence, [sequences].
+        key: Receives the keys, [tokens, heads, dim].
+        value: Receives the values, [tokens, heads, dim].
         seq_offset: The tokens to skip in each sequence, rounded down to whole blocks.
-        cache_mode: With "PA_NZ", caches are [blocks, heads * dim / E, block_size, E], where E
-            elements make 32 bytes, and outputs may also be [tokens, heads * dim].
+        is_seq_lens_cumsum: Whether `seq_lens` holds running totals from 0, [sequences + 1].
+        cache_mode: "Norm" is the layout above. With "PA_NZ", caches are [blocks, heads * dim / E,
+            block_size, E], where E elements make 32 bytes, and outputs may also be
+            [tokens, heads * dim].
     """
     tensors = key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset
     _core.ops.gather(_threads(), *tensors, is_seq_lens_cumsum, cache_mode)
@@ -252,7 +264,7 @@ def gather_pa_kv_cache_functional(
     is_seq_lens_cumsum: bool = False,
     cache_mode: str = "Norm",
 ) -> tuple[_T, _T]:
-    """As `gather_pa_kv_cache`, into dense copies of `key` and `value`, which it returns."""
+    """Does what `gather_pa_kv_cache` does, into new copies of `key` and `value` that it returns."""
     key, value = _clone(key, "key"), _clone(value, "value")
     tensors = key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset
     gather_pa_kv_cache(*tensors, is_seq_lens_cumsum, cache_mode)
@@ -280,16 +292,23 @@ def append_paged_kv_cache_for_mla(
     """Stores each request's new latent tokens after its cached ones, in TensorRT-LLM's pools.
 
     Args:
-        compressed_kv, k_pe: [new tokens, lora] and [new tokens, rope], together `head_size` wide.
-        cu_ctx_cached_kv_lens, cu_seq_lens: Cumulative counts of cached tokens, and of all tokens.
-        kv_cache_block_offsets: int32 [pools, sequences, 2, max_blocks]. The low 31 bits of an
-            entry, plus the layer's place in its pool, count blocks of [tokens_per_block,
-            head_size]. A negative entry is in the secondary pool.
+        compressed_kv: The compressed latents, [new tokens, lora].
+        k_pe: The rotated part of the keys, [new tokens, rope].
+        num_contexts: The number of requests.
+        cu_ctx_cached_kv_lens: The running totals of the requests' cached tokens, from 0.
+        cu_seq_lens: The running totals of their cached and new tokens together, from 0.
+        max_input_uncached_seq_len: The most new tokens that a request has.
+        kv_cache_block_offsets: The block tables, [pools, sequences, 2, max_blocks] of int32. The
+            low 31 bits of an entry, plus the layer's index in its pool, count blocks of
+            [tokens_per_block, head_size]. A negative entry is in the secondary pool.
         primary_pools: One dense tensor of any shape for each pool.
-        secondary_pools: The same; the list may be empty, and so may a pool.
-        host_kv_cache_pool_mapping: [layers, 2]: each layer's pool, and its place in it.
-        kv_scale_orig_quant, kv_scale_quant_orig: For FP8, what appending multiplies by, and what
-            loading does.
+        secondary_pools: One more tensor for each pool. The list may be empty, and so may a pool.
+        host_kv_cache_pool_mapping: Each layer's pool and its index in that pool, [layers, 2].
+        kv_scale_orig_quant: Multiplies what is appended as FP8.
+        kv_scale_quant_orig: Multiplies what is loaded from FP8.
+        layer_idx: The layer's row of `host_kv_cache_pool_mapping`.
+        head_size: The channels of a stored token, lora + rope.
+        tokens_per_block: The number of tokens in a block.
         quant_mode: TensorRT-LLM's flags. With 128 set, the pools are E4M3.
     """
     batch = num_contexts, cu_ctx_cached_kv_lens, cu_seq_lens, max_input_uncached_seq_len
@@ -316,10 +335,11 @@ def load_paged_kv_cache_for_mla(
     tokens_per_block: int,
     quant_mode: int = 0,
 ) -> tuple[_T, _T]:
-    """Each request's cached tokens, as new [tokens, lora_size] and [tokens, rope_size] tensors.
+    """Returns each request's cached tokens, as new [tokens, lora_size] and [tokens, rope_size].
 
-    `out_dtype` is float32, float16 or bfloat16; without FP8, that of the pools. The other arguments
-    are as for `append_paged_kv_cache_for_mla`. Lengths on a GPU make the call wait for its stream,
+    `out_dtype` is float32, float16 or bfloat16; without FP8, it must be that of the pools.
+    `max_ctx_cached_kv_len` is the most cached tokens that a request has. The other arguments are
+    those of `append_paged_kv_cache_for_mla`. Lengths on a GPU make the call wait for its stream,
     since they decide the size of the result.
     """
     batch = num_contexts, max_ctx_cached_kv_len, cu_ctx_cached_kv_lens
@@ -347,10 +367,23 @@ def set_paged_kv_cache_for_mla(
 ) -> _T:
     """Lays out up-projected keys and values for a paged kernel, and returns their block table.
 
-    `k` and `v` are [tokens, num_heads, kv_dim], and `k_pe` [tokens, rope_dim]. The dense `output`
-    is filled from its start as [requests, 2, M, num_heads, tokens_per_block, kv_dim + rope_dim],
-    where M blocks hold `max_input_seq_len`. The last `rope_dim` of each value, and the slots past a
-    request's end, are not written. The table is int32 [requests, 2, M].
+    Args:
+        output: A dense tensor that is filled from its start as [requests, 2, M, num_heads,
+            tokens_per_block, kv_dim + rope_dim], where M blocks hold `max_input_seq_len`. The last
+            `rope_dim` channels of each value, and the slots past a request's end, are not written.
+        k: The keys without their rotated part, [tokens, num_heads, kv_dim].
+        v: The values, [tokens, num_heads, kv_dim].
+        k_pe: The rotated part of the keys, [tokens, rope_dim], which all heads share.
+        num_requests: The number of requests.
+        cu_seq_lens: The running totals of the requests' tokens, from 0.
+        max_input_seq_len: The most tokens that a request has.
+        num_heads: The number of heads.
+        kv_dim: The channels of one head of `k` or `v`.
+        rope_dim: The channels of `k_pe`.
+        kv_cache_tokens_per_block: The number of tokens in a block.
+
+    Returns:
+        The block table, [requests, 2, M] of int32.
     """
     sizes = max_input_seq_len, num_heads, kv_dim, rope_dim, kv_cache_tokens_per_block
     table: _T = _core.ops.set_mla(_threads(), output, k, v, k_pe, num_requests, cu_seq_lens, sizes)
@@ -374,7 +407,11 @@ def set_paged_kv_cache_v2_for_mla(
     rope_dim: int,
     kv_cache_tokens_per_block: int,
 ) -> _T:
-    """As `set_paged_kv_cache_for_mla`, with cached and new tokens in separate tensors."""
+    """Does what `set_paged_kv_cache_for_mla` does, with cached and new tokens in separate tensors.
+
+    `cu_ctx_cached_kv_lens` has the running totals of the cached tokens, and `cu_seq_lens` those of
+    the cached and new tokens together.
+    """
     tokens = cached_k, cached_v, cached_k_pe, new_k, new_v, new_k_pe
     batch = num_requests, cu_ctx_cached_kv_lens, cu_seq_lens
     sizes = max_input_seq_len, num_heads, kv_dim, rope_dim, kv_cache_tokens_per_block

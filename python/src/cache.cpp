@@ -165,13 +165,13 @@ void drop_cached(CacheHandle& self) {
 }  // namespace
 
 void bind_cache(nb::module_& module) {
-  nb::class_<Prefetch>(
-      module, "Prefetch", nb::is_final(),
-      "What `Cache.prefetch` has started. Dropping it cancels nothing, and it holds no page.")
-      .def("done", &Prefetch::done, "Whether it has ended, with or without a hit.")
+  nb::class_<Prefetch>(module, "Prefetch", nb::is_final(),
+                       "A load from the stores that `Cache.prefetch` has started.\n\n"
+                       "It holds no page, and dropping it cancels nothing.")
+      .def("done", &Prefetch::done, "Returns whether the load has ended, whatever it found.")
       .def(
           "wait", [](const Prefetch& self) { without_gil([&] { self.wait(); }); },
-          "Returns once it is `done`.")
+          "Blocks until the load has ended.")
       .attr("__module__") = "pagedkv";
   static const std::array<PyType_Slot, 3> kSlots = {
       {{Py_tp_traverse, reinterpret_cast<void*>(traverse_cache)},

@@ -39,11 +39,17 @@ nb::tuple merge(nb::handle outs, nb::handle lses) {
 
 void bind_merge(nb::module_& module) {
   module.def("merge_states", merge, any("outs"), any("lses"),
-             "Joins attention over disjoint sets of keys into (out, lse) over all of them.\n\n"
-             "Each of `outs` is [tokens, heads, dim], and each of `lses` [tokens, heads] in\n"
-             "float32. A part whose log-sum-exp is minus infinity is empty. On a GPU the call\n"
-             "only enqueues, on torch's current stream. Any threads may call it at once.\n\n"
-             "Raises InvalidArgument for no parts, or devices, shapes and dtypes that disagree.");
+             "Joins attention results over disjoint sets of keys into the result over all.\n\n"
+             "On a GPU the call only enqueues its work, on torch's current stream. Any\n"
+             "threads may call it at once.\n\n"
+             "Args:\n"
+             "    outs: The output of each part, [tokens, heads, dim].\n"
+             "    lses: The natural log-sum-exp of each part, [tokens, heads] of float32.\n"
+             "        Minus infinity marks a part as empty for that query.\n\n"
+             "Returns:\n"
+             "    The joined output and its log-sum-exp.\n\n"
+             "Raises:\n"
+             "    InvalidArgument: For no parts, or devices, shapes and dtypes that disagree.");
 }
 
 }  // namespace pagedkv::python

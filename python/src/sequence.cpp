@@ -96,51 +96,75 @@ Sequence& to_sequence(nb::handle value, Argument argument) {
 void bind_sequence(nb::module_& module) {
   nb::class_<SequenceHandle>(
       module, "Sequence", nb::is_weak_referenceable(), nb::is_final(),
-      "One history of tokens, from `Cache.sequence` or `fork`.\n\n"
-      "Dropping the last reference closes it. After that every call but `close`\n"
-      "and `is_open` raises InvalidArgument, as does a position outside 0 to `len`.\n"
+      "One history of tokens in a cache. `Cache.sequence` and `fork` make one.\n\n"
+      "Dropping the last reference closes it. After that every call but `close` and\n"
+      "`is_open` raises InvalidArgument, as does a position outside 0 to `len(seq)`.\n"
       "Any threads may use it at once. Inside an open step it shows its committed\n"
       "state, can be forked, read and saved, and refuses changes.")
       .def(
           "__len__", [](const SequenceHandle& self) { return self.sequence.length(); },
-          "The next position. Tokens that slid out of view still count.")
+          "The position of the next token. Tokens that are hidden still count.")
       .def("__bool__", [](const SequenceHandle&) { return true; })
       .def("__repr__", describe_sequence)
-      .def_prop_ro("tokens", tokens, "The ids of the leading part that other sequences can reuse.")
+      .def_prop_ro("tokens", tokens,
+                   "The ids of the leading tokens that other sequences can reuse.")
       .def_prop_ro(
           "is_open", [](const SequenceHandle& self) { return self.sequence.is_open(); },
-          "False once it is closed, and in a child process.")
+          "False once the sequence is closed, and in a forked child process.")
       .def("fork", fork, nb::arg("at") = nb::none(),
-           "A sequence that shares the first `at` tokens, all by default. It copies nothing.\n\n"
-           "Raises CannotRewind unless `rewind_point(at) == at`.")
+           "Returns a new sequence that shares the first `at` tokens, all by default.\n\n"
+           "It copies no keys or values, needs no free page, and has the same `slide`.\n\n"
+           "Raises:\n"
+           "    CannotRewind: Unless `rewind_point(at) == at`.")
       .def("truncate", truncate, any("length"),
            "Drops the tokens from position `length` on.\n\n"
-           "Raises CannotRewind unless `rewind_point(length) == length`.")
+           "Raises:\n"
+           "    CannotRewind: Unless `rewind_point(length) == length`.")
       .def("rewind_point", rewind_point, any("at"),
-           "The greatest position up to `at` that `fork` and `truncate` accept. 0 always works.")
+           "Returns the greatest position up to `at` that `fork` and `truncate` accept.\n\n"
+           "With full attention that is `at` itself. A window, a chunk, a recurrent state\n"
+           "or a bidirectional range can make it less. Position 0 is always accepted.")
       .def("slide", slide, any("window"), nb::kw_only(), any("sinks") = 0,
-           "From now on a query sees the first `sinks` tokens and the latest `window - sinks`.\n\n"
-           "Raises InvalidArgument unless 0 <= sinks < window, for a slide wider than an earlier\n"
-           "one, and for device \"external\".")
+           "Starts a sliding window, and releases the pages that fall out of it.\n\n"
+           "Args:\n"
+           "    window: The most tokens that a query sees from now on, counting its own.\n"
+           "    sinks: How many of those are the sequence's first tokens. The rest are the\n"
+           "        latest ones.\n\n"
+           "Raises:\n"
+           "    InvalidArgument: Unless 0 <= sinks < window; for a wider window than an\n"
+           "        earlier call gave; and on device \"external\".")
       .def("keep", keep, any("ranges"),
-           "From now on queries see only these (start, stop) ranges and the tokens that follow.\n\n"
-           "What was hidden stays hidden, and positions stay as they are. Raises InvalidArgument\n"
-           "in a cache with recurrent state, and for device \"external\".")
+           "Hides every token outside `ranges`, a list of (start, stop) positions.\n\n"
+           "Queries from now on see those ranges and the tokens that come later. What was\n"
+           "hidden stays hidden, and positions do not change.\n\n"
+           "Raises:\n"
+           "    InvalidArgument: In a cache with recurrent state, and on device \"external\".")
       .def("read", read, any("layer"), any("start") = 0, nb::arg("stop") = nb::none(),
            nb::kw_only(), nb::arg("out") = nb::none(),
-           "The committed (keys, values) as stored, each [tokens, kv_heads, dim].\n\n"
-           "They are NumPy float32, unless `out` gives a pair of tensors to fill. Those on the\n"
-           "cache's GPU are filled on torch's current stream, and the call does not wait.\n\n"
-           "Raises InvalidArgument for a range that is no longer held, a wrong `out`, and for\n"
-           "device \"external\".")
+           "Returns a layer's committed (keys, values), each [tokens, kv_heads, dim].\n\n"
+           "Keys come as they are stored, so after the layer's `rope`.\n\n"
+           "Args:\n"
+           "    layer: The index of the layer.\n"
+           "    start: The first position to read.\n"
+           "    stop: The position at which to stop. The default is the sequence's length.\n"
+           "    out: A pair of tensors to fill. The default is new NumPy float32 arrays.\n"
+           "        Tensors on the cache's GPU are filled on torch's current stream, and\n"
+           "        the call does not wait for that.\n\n"
+           "Raises:\n"
+           "    InvalidArgument: For positions that are no longer held, for a wrong `out`,\n"
+           "        and on device \"external\".")
       .def("save", save, any("path"),
-           "Writes all that is needed to go on, for `Cache.load`.\n\n"
-           "The file replaces `path` all at once, and is on the disk when this returns.\n"
-           "Raises IoError, or InvalidArgument for device \"external\".")
+           "Writes the committed state to a file, from which `Cache.load` can continue.\n\n"
+           "The file replaces `path` atomically, and is on the disk when this returns.\n\n"
+           "Raises:\n"
+           "    IoError: If the file cannot be written.\n"
+           "    InvalidArgument: On device \"external\".")
       .def(
           "close", [](SequenceHandle& self) { self.sequence.close(); },
-          "Gives the pages back. Those with token ids stay cached for reuse.\n\n"
-          "Closing twice is fine. Raises InvalidArgument inside an open step.")
+          "Releases the sequence's pages. Those with token ids stay cached for reuse.\n\n"
+          "Closing twice is fine.\n\n"
+          "Raises:\n"
+          "    InvalidArgument: Inside an open step.")
       .attr("__module__") = "pagedkv";
 }
 

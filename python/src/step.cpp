@@ -147,51 +147,77 @@ void bind_step(nb::module_& module) {
   nb::class_<StepHandle>(
       module, "Step", nb::is_weak_referenceable(), nb::is_final(),
       nb::dynamic_attr(),  // For what pagedkv/_traced_step.py attaches.
-      "One forward pass over a batch, as a transaction, from `Cache.step`.\n\n"
+      "One forward pass over a batch, as a transaction. `Cache.step` opens one.\n\n"
       "Leaving `with` commits it, or aborts it on an exception; dropping it aborts it.\n"
-      "Tensors lie on the cache's device, and on a GPU calls only enqueue.\n\n"
-      "A bad index or tensor raises InvalidArgument and leaves the step open. Once it\n"
-      "has ended, so does every call but `abort` and `is_open`. Calls from several\n"
-      "threads take turns; different steps run at once.")
+      "Tensors hold the new tokens of the batch's sequences in order. They must be on\n"
+      "the cache's device, and on a GPU calls only enqueue their work.\n\n"
+      "A bad index or tensor raises InvalidArgument and leaves the step open. Once the\n"
+      "step has ended, every call but `abort` and `is_open` raises it too. Calls from\n"
+      "several threads take turns; different steps run at once.")
       .def("__enter__", [](nb::handle_t<StepHandle> self) { return nb::borrow(self); })
       .def("__exit__", leave, any("error_type"), any("error"), any("traceback"))
       .def("__repr__", describe_step)
       .def_prop_ro("positions", positions, "The position of each new token, as NumPy int64.")
       .def_prop_ro("is_open", is_open,
-                   "False once it is committed or aborted, and in a child process.")
+                   "False once the step is committed or aborted, and in a forked child process.")
       .def("write", write, any("layer"), any("k"), optional("v"),
-           "Stores the new tokens of `layer` without attending. A latent layer takes no `v`.")
+           "Stores a layer's new keys and values without attending.\n\n"
+           "Args:\n"
+           "    layer: The index of the layer.\n"
+           "    k: The keys, [tokens, kv_heads, head_dim].\n"
+           "    v: The values, [tokens, kv_heads, value_dim]. A latent layer takes none.")
       .def("attend", attend, any("layer"), any("q"), optional("k"), optional("v"), nb::kw_only(),
            optional("scale"), optional("softcap"), optional("sink_logits"),
            optional("alibi_slopes"), any("ignore_bidirectional") = false, optional("out"),
            any("return_lse") = false,
-           "Writes `k` and `v` if they are given, then attends.\n\n"
-           "Attention is causal but for the step's `bidirectional` ranges, which "
-           "`ignore_bidirectional`\n"
-           "makes this call ignore.\n\n"
-           "Tensors are [tokens, heads, dim], the sequences in the batch's order. The result is\n"
-           "`out`, or a new tensor of the kind and dtype of `q`. `scale` defaults to\n"
-           "1 / sqrt(head_dim). `softcap` turns scores into softcap * tanh(score / softcap).\n"
-           "`sink_logits`, [query_heads], adds a logit with no value to each head. With\n"
-           "`alibi_slopes`, [query_heads], a score loses slope * its key's distance. With\n"
-           "`return_lse` the natural log-sum-exp, [tokens, query_heads] in float32, comes second.")
+           "Writes `k` and `v` if they are given, then computes attention for `q`.\n\n"
+           "Attention is causal, except within the step's `bidirectional` ranges. Tensors\n"
+           "are float32, float16 or bfloat16, with any strides.\n\n"
+           "Args:\n"
+           "    layer: The index of the layer.\n"
+           "    q: The queries, [tokens, query_heads, head_dim].\n"
+           "    k: The keys, [tokens, kv_heads, head_dim]. Leave them out if the layer, or\n"
+           "        the one that it shares, has already been written in this step.\n"
+           "    v: The values, [tokens, kv_heads, value_dim]. A latent layer takes none.\n"
+           "    scale: Multiplies each dot product. The default is 1 / sqrt(head_dim).\n"
+           "    softcap: Turns each score into softcap * tanh(score / softcap).\n"
+           "    sink_logits: Gives each head one more logit in its softmax, unscaled and\n"
+           "        with no value. It is [query_heads].\n"
+           "    alibi_slopes: Subtracts from each score its head's slope times the distance\n"
+           "        between the query and the key. It is [query_heads].\n"
+           "    ignore_bidirectional: Makes this call causal even within those ranges.\n"
+           "    out: Receives the result, and may be `q`. The default is a new tensor of\n"
+           "        q's dtype, from NumPy or torch as `q` is.\n"
+           "    return_lse: Also returns the natural log-sum-exp of the scores.\n\n"
+           "Returns:\n"
+           "    The output, [tokens, query_heads, value_dim]. With `return_lse`, a pair of\n"
+           "    that and the log-sum-exp, [tokens, query_heads] of float32.")
       .def("state", state, any("i"),
-           "A copy of state `i` before the step, [sequences, ...], on the cache's device.")
+           "Returns a copy of state `i` as it was before the step, [sequences, ...].\n\n"
+           "The copy is on the cache's device.")
       .def("set_state", set_state, any("i"), any("values"),
-           "Sets state `i` after the step, [sequences, ...]; in a `per_token` step, after each\n"
-           "token, [tokens, ...].")
+           "Sets what a recurrent state will be after the step.\n\n"
+           "Args:\n"
+           "    i: The index of the state in the cache's `states`.\n"
+           "    values: The new state, [sequences, ...]. In a `per_token` step it is the\n"
+           "        state after each token, [tokens, ...].")
       .def("page_table", page_table,
-           "For device \"external\": the pages to copy, the slots to write and the pages to "
-           "read.\n\n"
-           "Raises InvalidArgument on any other device.")
+           "Returns the pages to copy, write and read, for tensors that the caller owns.\n\n"
+           "Raises:\n"
+           "    InvalidArgument: Unless the cache's device is \"external\".")
       .def("commit", commit, optional("accept"),
-           "Makes the new tokens part of their sequences.\n\n"
-           "`accept` maps a sequence to the indexes of its new tokens that stay, a path from a\n"
-           "root. A branching tree needs it.\n\n"
-           "Raises InvalidArgument for a bad path, and CannotRewind for one that ends where no\n"
-           "state was set, or inside a bidirectional range. A layer or state left unwritten is an\n"
-           "InvalidArgument that also aborts.")
-      .def("abort", abort, "Leaves every sequence as it was. Does nothing if the step has ended.")
+           "Ends the step, and makes the new tokens part of their sequences.\n\n"
+           "Args:\n"
+           "    accept: Maps a sequence to the indexes of its new tokens that stay, as a\n"
+           "        path from a root. A sequence that is not named keeps them all, so a\n"
+           "        tree that branches must be named.\n\n"
+           "Raises:\n"
+           "    InvalidArgument: For a bad path. Also for a layer or a state that was not\n"
+           "        written, which aborts the step.\n"
+           "    CannotRewind: For a path that ends where no state was set, or inside a\n"
+           "        bidirectional range.")
+      .def("abort", abort,
+           "Ends the step, and leaves every sequence as it was. Calling it again is fine.")
       .attr("__module__") = "pagedkv";
 }
 

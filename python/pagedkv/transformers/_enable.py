@@ -36,7 +36,10 @@ _FEATURE_SHARE = 4  # What towers have computed takes up to `memory` over this, 
 
 
 class Handle:
-    """What `enable` returns. Any thread may use it. Leaving `with` disables the model."""
+    """Controls a model that runs on pagedkv. `enable` returns it.
+
+    Any thread may use it. As a context manager, it calls `disable` at the end of the block.
+    """
 
     __module__ = "pagedkv.transformers"
 
@@ -64,16 +67,17 @@ class Handle:
         return self._cache
 
     def check(self, input_ids: Any) -> Loss:
-        """What the cache's formats cost on a text, against a lossless cache.
+        """Measures how much the cache's formats change the model's predictions on a text.
 
-        It runs the text twice, in float32 and on caches of its own. No call of the model may be
-        under way.
+        It runs the text twice in float32, on caches of its own: one in those formats and one
+        lossless. No call of the model may be under way.
 
         Args:
-            input_ids: [tokens], or [texts, tokens] without padding.
+            input_ids: The token ids, as [tokens] or as [texts, tokens] without padding.
 
         Raises:
-            InvalidArgument: For bad ids, or once the model is disabled.
+            InvalidArgument: For bad ids, for a model with an encoder, or once the model is
+                disabled.
         """
         if not self._adapter.installed:
             raise InvalidArgument("check: the handle is disabled; call enable() again")
@@ -117,31 +121,36 @@ def enable(
     calibrate: bool | None = None,
     **options: Any,
 ) -> Handle:
-    """Makes plain ``model.generate(...)`` run on pagedkv. It replaces an earlier `enable`.
+    """Makes plain `model.generate(...)` run on pagedkv. It replaces an earlier `enable`.
 
     No call of the model may be under way. Afterwards, any threads may call it at once. A call that
     pagedkv cannot serve runs as it would have, with one warning.
 
     Args:
         model: A Transformers model on the CPU or on one GPU, or a wrapper around one.
-        format: How keys and values are stored. By default the model's dtype, which loses nothing.
-            A list has one format for each attention layer.
-        memory: The cache's budget. By default a quarter of the machine's, touched only as used;
-            on a GPU, half of what is free there, reserved at once.
-        window: For endless generation: each token sees this many at most, numbered from 0.
-        sinks: How many of those are the first tokens of the text. 4 by default.
+        format: The format in which keys and values are stored; see `pagedkv.Layer`. The default is
+            the model's dtype, which loses nothing. A list gives one for each attention layer.
+        memory: The cache's budget, in bytes or as text such as "4GiB". The default is a quarter of
+            the memory that the process may use, touched only as it is needed. On a GPU it is half
+            of what is free there, reserved at once.
+        window: Turns on endless generation. Each token then sees at most this many tokens, which
+            get the positions 0, 1, 2, ...
+        sinks: How many tokens of the `window` are the first ones of the text. The default is 4.
         reuse: Whether later calls reuse the prefixes of earlier ones.
         keep_hidden: Also keeps each token's last hidden state, so that a call that reads every
             logit reuses its prefix too.
-        frozen: A promise that the weights will not change, so requests need not read them.
+        frozen: Promises that the weights will not change, so that calls need not check them.
         calibrate: Whether int8, int4 and FP8 keys get a `key_center` and a `key_spread`, measured
-            on sample tokens. By default only if the formats would otherwise cost the model much.
-            Unless it is False, a loss that stays large brings wider keys for a few layers, and
-            then a warning.
-        options: `value_format`, which may be a list too, and FP8's `key_scale` and `value_scale`
-            go to each `Layer`, and the rest, such as `page_size` and `threads`, to `Cache`. With
-            `stores`, the `model_id` is by default a digest of the weights, the adapters and the
+            on sample tokens. By default they do only if the formats would otherwise change the
+            model's predictions much. If the change stays large, a few layers get keys in a wider
+            format, and if that does not help there is a warning. False turns all of this off.
+        **options: `value_format`, which may be a list too, `key_scale` and `value_scale` go to each
+            `pagedkv.Layer`. The rest, such as `page_size` and `threads`, go to `pagedkv.Cache`.
+            With `stores`, the default `model_id` is a digest of the weights, the adapters and the
             configuration.
+
+    Returns:
+        A handle with the `cache`, which can also `disable` the model again.
 
     Raises:
         InvalidArgument: For a model or an option that cannot be served exactly. The model is

@@ -26,7 +26,7 @@ _CHUNK = 512  # Logits are held for no more tokens than this, however long the t
 
 @dataclass(frozen=True)
 class Loss:
-    """What a cache's formats change in a model's predictions of each next token.
+    """How much a cache's formats change a model's predictions. `Handle.check` returns it.
 
     Attributes:
         kl: The mean KL divergence from the predictions with a lossless cache, in nats.
