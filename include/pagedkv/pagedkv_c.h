@@ -25,8 +25,16 @@
 
 #include <stdint.h>
 
-#include "pagedkv/dlpack.h"  // DLPack's own header. If you include yours first, that one is used.
 #include "pagedkv/export.h"
+
+// This is DLPack's own header. If you include yours first, that one is used as it is.
+#ifndef DLPACK_DLPACK_H_
+#include "pagedkv/dlpack.h"
+#if !defined(DLPACK_MAJOR_VERSION) || (DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION < 1)
+/// The type codes of FP8, which the installed copy of DLPack lacks if it is older than 1.1.
+enum { kDLFloat8_e4m3fn = 10, kDLFloat8_e5m2 = 12 };
+#endif
+#endif
 
 #ifdef __cplusplus
 extern "C" {

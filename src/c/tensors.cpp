@@ -11,13 +11,10 @@ namespace {
 
 using std::to_string;
 
-// The header that a system has may be older than these codes.
+// The header that a system has may be older than this code.
 constexpr uint8_t kBool = 6;
-constexpr uint8_t kFloat8E4M3Fn = 10;  // Not kDLFloat8_e4m3, which has infinities.
-constexpr uint8_t kFloat8E5M2 = 12;
-#if DLPACK_MAJOR_VERSION * 100 + DLPACK_MINOR_VERSION >= 101
-static_assert(kBool == kDLBool && kFloat8E4M3Fn == kDLFloat8_e4m3fn &&
-              kFloat8E5M2 == kDLFloat8_e5m2);
+#ifdef DLPACK_MAJOR_VERSION
+static_assert(kBool == kDLBool);
 #endif
 
 struct Match {
@@ -31,8 +28,8 @@ constexpr auto kDTypes = std::to_array<Match>({
     {kDLFloat, 16, DType::kFloat16},
     {kDLBfloat, 16, DType::kBFloat16},
     {kDLFloat, 64, DType::kFloat64},
-    {kFloat8E4M3Fn, 8, DType::kFloat8E4M3},
-    {kFloat8E5M2, 8, DType::kFloat8E5M2},
+    {kDLFloat8_e4m3fn, 8, DType::kFloat8E4M3},  // Not kDLFloat8_e4m3, which has infinities.
+    {kDLFloat8_e5m2, 8, DType::kFloat8E5M2},
     {kDLInt, 8, DType::kInt8},
     {kDLInt, 16, DType::kInt16},
     {kDLInt, 32, DType::kInt32},

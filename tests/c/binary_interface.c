@@ -53,6 +53,9 @@ CONSTANT(PAGEDKV_END, 0x7fffffffffffffff);
 CONSTANT(PAGEDKV_KEY_FAILED, 0);
 CONSTANT(PAGEDKV_KEY_OK, 1);
 CONSTANT(PAGEDKV_KEY_MISSING, 2);
+// These are there whichever release of DLPack the build found.
+CONSTANT(kDLFloat8_e4m3fn, 10);
+CONSTANT(kDLFloat8_e5m2, 12);
 
 STRUCT(rope, 64);
 FIELD(rope, 0, int64_t, struct_size);
