@@ -1,5 +1,6 @@
 // The C++ interface, which is permanent. This file stops compiling or linking, or its test fails,
 // when a name, a signature, a default, or the type or order of fields changes. Lines may be added.
+// tests/python/test_cpp_interface.py fails for a name of the headers that is missing here.
 #include <gtest/gtest.h>
 #include <pagedkv/pagedkv.h>
 
@@ -87,6 +88,15 @@ STRUCT(ops::MlaCache<TensorView>, FIELD(kv_cache_block_offsets, TensorView),
        FIELD(host_kv_cache_pool_mapping, TensorView),
        FIELD(kv_scale_orig_quant, optional<ops::Scale>),
        FIELD(kv_scale_quant_orig, optional<ops::Scale>));
+STRUCT(ops::VisibleRanges, FIELD(starts, TensorView), FIELD(ranges, TensorView));
+STRUCT(ops::PlanOptions, FIELD(causal, bool), FIELD(window, optional<int64_t>),
+       FIELD(chunk, optional<int64_t>), FIELD(visible, optional<ops::VisibleRanges>),
+       FIELD(max_tokens, optional<int64_t>), FIELD(max_blocks, optional<int64_t>),
+       FIELD(stream, Stream));
+STRUCT(ops::RefillOptions, FIELD(visible, optional<ops::VisibleRanges>), FIELD(stream, Stream));
+STRUCT(ops::AttentionOptions, FIELD(scale, optional<float>), FIELD(softcap, optional<float>),
+       FIELD(sink_logits, optional<TensorView>), FIELD(lse, optional<MutableTensorView>),
+       FIELD(alibi_slopes, optional<TensorView>));
 // clang-format on
 
 template <class Enum>
@@ -122,7 +132,8 @@ template <class... Types>
 constexpr bool kMoveOnly = ((std::is_nothrow_move_constructible_v<Types> &&
                              std::is_nothrow_move_assignable_v<Types> &&
                              !std::is_copy_constructible_v<Types>)&&...);
-static_assert(kMoveOnly<Cache, Sequence, Step>);
+static_assert(kMoveOnly<Cache, Sequence, Step, Prefetch>);
+static_assert(std::copyable<ops::AttentionPlan>);
 
 template <class... Types>
 constexpr bool kComparable = (std::equality_comparable<Types> && ...);
@@ -185,6 +196,10 @@ void method(Signature Class::*) {}
   method<void() noexcept>(&Step::abort);
   method<bool() const>(&Step::is_open);
 
+  method<Statuses(Keys)>(&Store::contains);
+  method<Statuses(Keys, const Store::Buffers&)>(&Store::get);
+  method<Statuses(Keys, span<const Store::Bytes>)>(&Store::put);
+  method<void(size_t, const std::function<void(size_t)>&)>(&Executor::parallel_for);
   method<int() const>(&IoError::code);
   method<string() const>(&ValkeyStore::address);
   method<TensorView(Device) const>(&TensorView::on);
@@ -206,6 +221,8 @@ void method(Signature Class::*) {}
   function<void(Caches, Caches, In, Options)>(&ops::copy_blocks);
   function<void(Caches, In, Options)>(&ops::copy_blocks);
   function<void(In, Out, In, Options)>(&ops::swap_blocks);
+  function<void(In, Out, N, In, Options)>(&ops::swap_blocks);
+  function<void(In, In, Out, In, Name, Scale, Options)>(&ops::concat_and_cache_mla);
   function<void(In, In, In, In, Out, Out, MaybeIn, bool, Name, Options)>(&ops::gather_pa_kv_cache);
   function<void(In, In, N, In, In, N, const ops::MlaCache<MutableTensorView>&, N, N, N, N,
                 Options)>(&ops::append_paged_kv_cache_for_mla);
@@ -214,6 +231,17 @@ void method(Signature Class::*) {}
   function<void(Out, In, In, In, N, In, N, N, N, N, N, Options)>(&ops::set_paged_kv_cache_for_mla);
   function<void(Out, In, In, In, In, In, In, N, In, In, N, N, N, N, N, Options)>(
       &ops::set_paged_kv_cache_v2_for_mla);
+
+  using Plan = const ops::AttentionPlan&;
+  using Attention = const ops::AttentionOptions&;
+  function<ops::AttentionPlan(In, In, In, N, const ops::PlanOptions&)>(&ops::plan_attention);
+  method<N() const>(&ops::AttentionPlan::tokens);
+  method<void(In, In, In, const ops::RefillOptions&)>(&ops::AttentionPlan::refill);
+  function<void(Plan, In, In, In, Out, Attention, Name, Scale, Scale, Options)>(
+      &ops::paged_attention);
+  function<N(const Layer&, N)>(&ops::packed_bytes);
+  function<void(const Layer&, In, MaybeIn, Out, In, Options)>(&ops::write_packed);
+  function<void(Plan, const Layer&, In, In, Out, Attention, Options)>(&ops::packed_attention);
 }
 
 /// Never called. Constructors, and calls with all that may be left out left out.
@@ -228,6 +256,7 @@ void method(Signature Class::*) {}
                          TensorView(nullptr, DType::kBool, {1}),
                          TensorView(nullptr, DType::kBool, {1}, {1})};
   const std::tuple results{cache.sequence(), cache.step({}), cache.fits({}), sequence.fork()};
+  const std::tuple lookups{cache.match({}), cache.prefetch({})};
   sequence.slide(1);
   sequence.read(0, {}, t, t);
   step.write(0, t);
@@ -241,11 +270,18 @@ void method(Signature Class::*) {}
   ops::copy_blocks(span(&t, 1), span(&t, 1), t);
   ops::copy_blocks(span(&t, 1), t);
   ops::swap_blocks(t, t, t);
+  ops::swap_blocks(t, t, 0, t);
+  ops::concat_and_cache_mla(t, t, t, t);
   ops::gather_pa_kv_cache(t, t, t, t, t, t);
   ops::append_paged_kv_cache_for_mla(t, t, 0, t, t, 0, {}, 0, 0, 0, 0);
   ops::load_paged_kv_cache_for_mla(t, t, 0, 0, t, {}, 0, 0, 0);
   ops::set_paged_kv_cache_for_mla(t, t, t, t, 0, t, 0, 0, 0, 0, 0);
   ops::set_paged_kv_cache_v2_for_mla(t, t, t, t, t, t, t, 0, t, t, 0, 0, 0, 0, 0);
+  ops::AttentionPlan plan = ops::plan_attention(t, t, t, 0);
+  plan.refill(t, t, t);
+  ops::paged_attention(plan, t, t, t, t);
+  ops::write_packed({}, t, {}, t, t);
+  ops::packed_attention(plan, {}, t, t, t);
 }
 
 TEST(CppInterface, KeepsItsDefaults) {
@@ -257,7 +293,10 @@ TEST(CppInterface, KeepsItsDefaults) {
   const CacheOptions cache;
   EXPECT_EQ(std::tie(cache.page_size, cache.rewind, cache.device, cache.threads),
             std::tuple(32, 0, "cpu", 0));
+  EXPECT_TRUE(LookupOptions{}.stores);
   EXPECT_FALSE(StepOptions{}.per_token);
+  EXPECT_FALSE(AttendOptions{}.ignore_bidirectional);
+  EXPECT_TRUE(ops::PlanOptions{}.causal);
   EXPECT_EQ(Spill{}.size, int64_t{64} << 30);
   EXPECT_EQ(DirectoryOptions{}.size, int64_t{10} << 30);
 }

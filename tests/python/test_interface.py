@@ -2,13 +2,19 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
 import pagedkv
+import pagedkv.torch
 import pagedkv.transformers
 from binding import make_cache
+from pagedkv.transformers._engine import ModelCache
+from pagedkv.transformers._launch.command import _parser
 
 _SCATTER = "key, value, key_cache, value_cache, slot_mapping"
 _SCALES = "kv_cache_dtype='auto', k_scale=None, v_scale=None"
@@ -134,6 +140,19 @@ OTHERS = {
     "ops.AttentionPlan",
     "transformers.Handle",
 }
+# The other torch operators have the arguments of their namesakes in `pagedkv.ops`.
+TORCH_ATTENTION = {
+    "plan_attention": "query_starts, kv_lengths, block_tables, block_size, causal=True, "
+    "window=None, chunk=None, visible_starts=None, visible_ranges=None",
+    "paged_attention": f"plan, q, key_cache, value_cache, {_SCORES}, {_SCALES}",
+}
+NOT_IN_TORCH = {"AttentionPlan", "packed_attention", "packed_bytes", "synchronize", "write_packed"}
+LAUNCHER_FLAGS = (
+    "--help --format --value-format --calibrate --no-calibrate --key-scale --value-scale --memory "
+    "--page-size --threads --window --sinks --store --reuse --no-reuse --keep-hidden "
+    "--no-keep-hidden --frozen"
+)
+VARIABLES = {"PAGEDKV_CPU_TARGET", "PAGEDKV_VLLM"}
 
 
 def public_names():
@@ -167,6 +186,43 @@ def test_exactly_these_names_are_public():
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagedkv.__version__)
 
 
+def test_exactly_these_modules_are_public():
+    def modules(package):
+        return {each.name for each in pkgutil.iter_modules(package.__path__) if each.name[0] != "_"}
+
+    assert modules(pagedkv) == {"ops", "torch", "transformers"}
+    assert modules(pagedkv.transformers) == set()
+    assert pagedkv.torch.__all__ == []
+
+
+def test_the_cache_of_a_model_adds_no_name():
+    assert {name for name in dir(ModelCache) if name[0] != "_"} <= set(dir(pagedkv.Cache))
+
+
+def test_exactly_these_torch_operators_are_public():
+    registered = torch._C._dispatch_get_all_op_names()
+    public = {name for name in registered if re.match("pagedkv::[^_]", name)}
+    expected = {*pagedkv.ops.__all__, "swap_blocks.sized"} - NOT_IN_TORCH
+    assert public == {f"pagedkv::{name}" for name in expected}
+    for name, pinned in TORCH_ATTENTION.items():
+        arguments = getattr(torch.ops.pagedkv, name).default._schema.arguments
+        assert pinned.split(", ") == [
+            f"{each.name}={each.default_value!r}" if each.has_default_value() else each.name
+            for each in arguments
+        ]
+
+
+def test_the_launcher_keeps_its_flags():
+    assert set(re.findall(r"--[\w-]+", _parser().format_help())) == set(LAUNCHER_FLAGS.split())
+
+
+def test_exactly_these_environment_variables_are_read():
+    root = Path(__file__).parents[2]
+    files = [*root.glob("src/**/*"), *root.glob("python/**/*"), *root.glob("integrations/*/*")]
+    sources = [file.read_text() for file in files if file.suffix in (".py", ".cpp", ".h", ".cu")]
+    assert set(re.findall(r'"(PAGEDKV_\w+)"', "".join(sources))) == VARIABLES
+
+
 def test_calls_keep_their_arguments_and_defaults():
     assert {name: arguments_of(NAMES[name]) for name in CALLS} == CALLS
     assert all(isinstance(NAMES[name], property) for name in PROPERTIES)
@@ -186,6 +242,16 @@ def test_every_name_is_described():
         return bool(prose)
 
     assert [name for name, value in NAMES.items() if not is_described(value)] == []
+
+
+def test_a_list_of_arguments_or_fields_describes_each_in_order():
+    described, pinned = {}, {}
+    for name, value in NAMES.items():
+        if section := re.search(r"\n(?:Args|Attributes):((?:\n+ .*)*)", inspect.getdoc(value)):
+            described[name] = re.findall(r"\n    \**(\w+): ", section[1])
+            pinned[name] = re.findall(r"\w+", re.sub(r"=[^,]*", "", (CALLS | RESULTS)[name]))
+    assert described == pinned
+    assert {"Cache", "Layer", "Step.attend"} <= set(described)
 
 
 def test_objects_show_their_state():
