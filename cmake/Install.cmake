@@ -88,3 +88,7 @@ cmake_path(APPEND prefix_variable ${CMAKE_INSTALL_INCLUDEDIR} OUTPUT_VARIABLE in
 cmake_path(APPEND prefix_variable ${CMAKE_INSTALL_LIBDIR} OUTPUT_VARIABLE libdir)
 configure_file(cmake/pagedkv.pc.in package/pagedkv.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/package/pagedkv.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(type STREQUAL "SHARED_LIBRARY" AND LINUX)
+  include(${CMAKE_CURRENT_LIST_DIR}/OldSoname.cmake)
+endif()

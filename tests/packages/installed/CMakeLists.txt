@@ -17,7 +17,8 @@ target_link_libraries(chat PRIVATE pagedkv::pagedkv)
 add_test(NAME chat COMMAND ${CMAKE_COMMAND} -DCHAT=$<TARGET_FILE:chat>
                            -P ${root}/tests/c/endless_chat.cmake)
 
-find_package(pagedkv REQUIRED)  # Again, as another dependency of the project might.
+# Again, as another dependency might. The request above is that of a project written for 0.1.
+find_package(pagedkv 0.2 REQUIRED)
 if(NOT ONLY_C)
   foreach(name IN ITEMS quickstart continuous_batching)
     add_executable(${name} ${root}/examples/${name}.cpp)
