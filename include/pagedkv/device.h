@@ -8,7 +8,8 @@ namespace pagedkv {
 
 /// Says where a tensor's memory is. The default is the host's memory.
 struct Device {
-  enum class Kind : uint8_t { kCpu, kCuda };  ///< The kinds of memory: the host's, or a CUDA GPU's.
+  /// The kinds of memory: the host's, or a CUDA GPU's.
+  enum class Kind : uint8_t { kCpu, kCuda };
 
   Kind kind = Kind::kCpu;  ///< Whether the memory is the host's or a GPU's.
   int32_t index = 0;       ///< CUDA's number for the GPU.
