@@ -155,7 +155,7 @@ CacheImpl::CacheImpl(const CacheOptions& options)
   manager.pool().set_mover([this](std::span<const PageMove> moves) { backend->move_pages(moves); });
   context.emplace(TransferContext{mutex, manager, *backend, *executor, identity,
                                   [this](PendingLoad& load) { return reserve(load); }});
-  if (!options.stores.empty()) stores.emplace(*context, options.stores);
+  if (!options.stores.empty()) stores = make_store_tier(*context, options.stores);
 }
 
 void CacheImpl::check_stream(std::string_view call, Stream stream) const {
@@ -241,7 +241,7 @@ void Cache::drop_cached() {
   cache.check_process("drop_cached");
   cache.shrink_spill();
   auto lock = cache.lock("drop_cached");
-  if (cache.stores) cache.stores->queue().make_room(lock, 0, false);
+  if (cache.stores) cache.stores->release_pages(lock);
   cache.manager.pool().drop_cached();
   lock.unlock();
   if (!cache.is_external()) cache.discard_empty_slabs();
@@ -250,7 +250,7 @@ void Cache::drop_cached() {
 Stats Cache::stats() const {
   detail::CacheImpl& cache = impl_of("stats", impl_);
   auto lock = cache.lock("stats");
-  if (cache.stores) cache.stores->queue().wait_for_copying(lock);
+  if (cache.stores) cache.stores->wait_for_copying(lock);
   const Pool& pool = cache.manager.pool();
   return {.page_size = cache.model.page_size,
           .used_bytes = pool.memory().used_bytes(),
@@ -260,7 +260,7 @@ Stats Cache::stats() const {
           .lookup_tokens = cache.lookup_tokens,
           .hit_tokens = cache.hit_tokens,
           .evicted_pages = pool.evicted_pages(),
-          .store_errors = cache.stores ? cache.stores->stores().errors() : 0};
+          .store_errors = cache.stores ? cache.stores->errors() : 0};
 }
 
 int64_t Cache::page_count() const {

@@ -19,7 +19,7 @@
 #include "plan/plan.h"
 #include "platform/process.h"
 #include "platform/spill_file.h"
-#include "tiers/prefixes/prefix_stores.h"
+#include "tiers/store_tier.h"
 
 namespace pagedkv::detail {
 
@@ -88,7 +88,7 @@ struct CacheImpl {
   std::shared_ptr<Executor> executor;
   std::unique_ptr<Backend> backend;        // Null for device "external".
   std::optional<TransferContext> context;  // Empty for device "external".
-  std::optional<PrefixStores> stores;      // Empty if no stores were given.
+  std::unique_ptr<StoreTier> stores;       // Null if no stores were given.
   int64_t lookup_tokens = 0;
   int64_t hit_tokens = 0;
   uint64_t batches = 0;  // Numbers the batches of `step` and `fits`.

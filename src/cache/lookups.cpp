@@ -64,8 +64,7 @@ Prefetch Cache::prefetch(std::span<const Token> prompt, const LookupOptions& opt
   const auto lock = cache.lock("prefetch");
   if (cache.stores && options.stores &&
       cache.manager.index().match(options.scope, wanted) < std::ssize(wanted)) {
-    cache.stores->prefetcher().add(options.scope, {prompt.begin(), prompt.end()},
-                                   std::ssize(wanted), std::move(done));
+    cache.stores->prefetch(options.scope, prompt, std::ssize(wanted), std::move(done));
   } else {
     done.set_value();
   }

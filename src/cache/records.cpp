@@ -79,7 +79,7 @@ bool drain(Cache& cache, std::optional<std::chrono::milliseconds> timeout) {
 std::optional<std::string> Cache::last_store_error() const {
   const detail::CacheImpl& cache = detail::impl_of("last_store_error", impl_);
   cache.check_process("last_store_error");
-  return cache.stores ? cache.stores->stores().last_error() : std::nullopt;
+  return cache.stores ? cache.stores->last_error() : std::nullopt;
 }
 
 }  // namespace pagedkv

@@ -237,7 +237,7 @@ void Step::commit(std::span<const Accept> accept) {
   {
     const std::scoped_lock lock(step.cache->mutex);
     open.transaction->commit(accepted);
-    std::optional<PrefixStores>& stores = step.cache->stores;
+    StoreTier* stores = step.cache->stores.get();
     if (stores) stores->committed(open.transaction->batch(), accepted, step.per_token);
   }
   step.end();

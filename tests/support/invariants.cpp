@@ -8,6 +8,7 @@
 
 #include "cache/impl.h"
 #include "pages/invariants.h"
+#include "tiers/prefixes/prefix_stores.h"
 
 namespace pagedkv {
 
@@ -41,7 +42,9 @@ std::string Invariants::broken() const {
   const std::scoped_lock lock(cache->mutex);
   try {
     std::vector<const Cursor*> cursors;
-    if (cache->stores) cursors = WriteQueueChecker::check(cache->stores->queue());
+    if (auto* stores = dynamic_cast<PrefixStores*>(cache->stores.get())) {
+      cursors = WriteQueueChecker::check(stores->queue());
+    }
     InvariantChecker::check(cache->manager, cursors);
   } catch (const std::logic_error& error) {
     return error.what();

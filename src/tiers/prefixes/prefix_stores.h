@@ -9,60 +9,53 @@
 #include <unordered_map>
 #include <vector>
 
-#include "pages/sequence_pages.h"
-#include "pages/transaction.h"
 #include "tiers/prefixes/prefetcher.h"
 #include "tiers/prefixes/store_set.h"
 #include "tiers/prefixes/write_queue.h"
-#include "tiers/transfer.h"
+#include "tiers/store_tier.h"
 
 namespace pagedkv {
 
-/// Every call needs the cache's lock. A call that is given the lock may release it for a while.
-class PrefixStores {
+class PrefixStores final : public StoreTier {
  public:
-  using Lock = WriteQueue::Lock;
-
   PrefixStores(const TransferContext& context, std::vector<std::shared_ptr<Store>> stores)
       : context_(context),
         stores_(std::move(stores)),
         queue_(context, stores_),
         prefetcher_(context, stores_, queue_) {}
 
-  /// The threads keep `owner` alive until `stop`.
-  void set_owner(const std::weak_ptr<void>& owner);
+  void set_owner(const std::weak_ptr<void>& owner) override;
 
-  /// Replaces `hit` with a longer one, of at most `longest` tokens, if the stores have one.
   void extend_hit(Lock& lock, std::optional<SequencePages>& hit, const std::string& scope,
-                  std::span<const Token> prompt, int64_t longest);
+                  std::span<const Token> prompt, int64_t longest) override;
+  void prefetch(const std::string& scope, std::span<const Token> prompt, int64_t longest,
+                std::promise<void> done) override {
+    prefetcher_.add(scope, {prompt.begin(), prompt.end()}, longest, std::move(done));
+  }
 
-  /// `sequence` has come from a look-up or a file. The stores get what they lack of it.
-  void opened(SequencePages& sequence);
+  void opened(SequencePages& sequence) override;
   void committed(std::span<const PendingAppend> batch, std::span<const Accepted> accepted,
-                 bool per_token);
-  void closing(SequencePages& sequence);
+                 bool per_token) override;
+  void closing(SequencePages& sequence) override;
 
-  /// Whether no write and no prefetch can be in the way of a step.
-  [[nodiscard]] bool idle() const { return queue_.idle() && prefetcher_.idle(); }
+  [[nodiscard]] bool idle() const override { return queue_.idle() && prefetcher_.idle(); }
+  [[nodiscard]] bool fits(std::span<const int64_t> counts) const override;
+  bool make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences,
+                 bool only_asking) override;
+  void release_pages(Lock& lock) override { queue_.make_room(lock, 0, false); }
+  void wait_for_copying(Lock& lock) override { queue_.wait_for_copying(lock); }
 
-  /// `Pool::fits`, where the pages of prefetches count as available.
-  [[nodiscard]] bool fits(std::span<const int64_t> counts) const;
+  [[nodiscard]] bool is_flushed() const override;
+  void flush(Lock& lock) override;
+  bool drain(Lock& lock, Deadline deadline) override;
+  void stop(Lock& lock) override;
 
-  /// Call it before taking `counts` pages of each kind for that many sequences. It never waits for
-  /// a store: see `WriteQueue::make_room` and `Prefetcher`. Returns true if it must be called
-  /// again, with counts that are found anew. If the caller is `only_asking`, prefetches go on.
-  bool make_room(Lock& lock, std::span<const int64_t> counts, int64_t sequences, bool only_asking);
-
-  [[nodiscard]] bool is_flushed() const;
-  void flush(Lock& lock);
-  /// See `drain` in cache/shutdown.h.
-  bool drain(Lock& lock, Deadline deadline);
-  /// Flushes for the last time.
-  void stop(Lock& lock);
+  [[nodiscard]] int64_t errors() const override { return stores_.errors(); }
+  [[nodiscard]] std::optional<std::string> last_error() const override {
+    return stores_.last_error();
+  }
 
   [[nodiscard]] WriteQueue& queue() { return queue_; }
-  [[nodiscard]] Prefetcher& prefetcher() { return prefetcher_; }
-  [[nodiscard]] const StoreSet& stores() const { return stores_; }
 
  private:
   /// What a sequence has committed since its last, partial block was queued.
