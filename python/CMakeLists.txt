@@ -1,12 +1,15 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 if(NOT nanobind_ROOT AND NOT nanobind_DIR)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 find_package(nanobind 3 CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pagedkv
+# A wheel uses the stable ABI from Python 3.12 on, which is as far back as nanobind can.
+nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN pagedkv
   src/arguments.cpp
+  src/array_types.cpp
   src/attention.cpp
   src/batch.cpp
   src/cache.cpp
@@ -50,8 +53,6 @@ function(pagedkv_link_package module)
 endfunction()
 
 if(SKBUILD)
-  # The wheel's own hiredis, if it has one.
-  set_target_properties(_core PROPERTIES INSTALL_RPATH ${PAGEDKV_ORIGIN}/lib)
   pagedkv_credit(nanobind ${nanobind_DIR} ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/*)
   # nanobind has a hash map of its own, whose licence is the first comment of its header.
   file(READ ${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h header)

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "array_types.h"
 #include "pagedkv/error.h"
 
 namespace pagedkv::python {
@@ -11,10 +12,10 @@ namespace {
 std::string describe(nb::handle value) {
   constexpr size_t kLongest = 60;
   const nb::object text = nb::steal(PyObject_Repr(value.ptr()));
-  const char* utf8 = text.is_valid() ? PyUnicode_AsUTF8(text.ptr()) : nullptr;
+  const char* utf8 = text.is_valid() ? PyUnicode_AsUTF8AndSize(text.ptr(), nullptr) : nullptr;
   if (utf8 != nullptr && std::string_view(utf8).size() <= kLongest) return utf8;
   PyErr_Clear();
-  return std::string("of type ") + Py_TYPE(value.ptr())->tp_name;
+  return std::string("of type ") + nb::inst_name(value).c_str();
 }
 
 /// Replaces the pending Python error, unless it is an interrupt or the like.
@@ -26,7 +27,7 @@ std::string describe(nb::handle value) {
 
 /// Reads a dense NumPy row of int64 without making a Python number of each item.
 std::optional<std::vector<int64_t>> copy_int64_row(nb::handle value) {
-  if (std::string_view(Py_TYPE(value.ptr())->tp_name) != "numpy.ndarray") return std::nullopt;
+  if (!is_numpy_array(value)) return std::nullopt;
   Py_buffer buffer;
   if (PyObject_GetBuffer(value.ptr(), &buffer, PyBUF_ND | PyBUF_FORMAT) != 0) {
     PyErr_Clear();
@@ -44,13 +45,14 @@ std::optional<std::vector<int64_t>> copy_int64_row(nb::handle value) {
 
 /// Reads a list or a tuple of plain integers, during which no Python code can run and change it.
 std::optional<std::vector<int64_t>> copy_plain_ints(nb::handle value) {
-  if (!PyList_CheckExact(value.ptr()) && !PyTuple_CheckExact(value.ptr())) return std::nullopt;
-  PyObject* const* item = PySequence_Fast_ITEMS(value.ptr());
-  std::vector<int64_t> ints(PySequence_Fast_GET_SIZE(value.ptr()));
-  for (int64_t& number : ints) {
-    if (!PyLong_CheckExact(*item)) return std::nullopt;
+  const bool is_list = PyList_CheckExact(value.ptr());
+  if (!is_list && !PyTuple_CheckExact(value.ptr())) return std::nullopt;
+  std::vector<int64_t> ints(Py_SIZE(value.ptr()));
+  for (Py_ssize_t i = 0; i < std::ssize(ints); ++i) {
+    PyObject* item = is_list ? PyList_GetItem(value.ptr(), i) : PyTuple_GetItem(value.ptr(), i);
+    if (!PyLong_CheckExact(item)) return std::nullopt;
     int overflow = 0;
-    number = PyLong_AsLongLongAndOverflow(*item++, &overflow);
+    ints[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
     if (overflow != 0) return std::nullopt;
   }
   return ints;
@@ -130,7 +132,7 @@ std::vector<std::pair<nb::object, nb::object>> to_pairs(nb::handle value, Argume
                                                         std::string_view wanted) {
   std::vector<std::pair<nb::object, nb::object>> pairs;
   if (PyDict_CheckExact(value.ptr())) {  // A tuple for each item would keep the collector busy.
-    pairs.reserve(PyDict_GET_SIZE(value.ptr()));
+    pairs.reserve(PyDict_Size(value.ptr()));
     for (const auto [key, item] : nb::borrow<nb::dict>(value)) {
       pairs.emplace_back(nb::borrow(key), nb::borrow(item));
     }

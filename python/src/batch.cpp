@@ -12,8 +12,8 @@ int64_t size_of(const Append& append) { return append.count + std::ssize(append.
 /// The number of ids in `value`. Of a flat list, array or tensor it reads only the first.
 int64_t count_ids(nb::handle value, Argument argument) {
   if (PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr())) {
-    const int64_t size = PySequence_Fast_GET_SIZE(value.ptr());
-    if (size > 0 && PyLong_CheckExact(PySequence_Fast_GET_ITEM(value.ptr(), 0))) return size;
+    const int64_t size = Py_SIZE(value.ptr());
+    if (size > 0 && PyLong_CheckExact(nb::object(value[0]).ptr())) return size;
   } else if (const int64_t size =
                  PySequence_Check(value.ptr()) != 0 ? PyObject_Size(value.ptr()) : 0;
              size > 1) {
@@ -34,8 +34,8 @@ Batch::Batch(nb::handle batch, const char* call, bool with_ids) {
     }
     return;
   }
-  sequences_.reserve(PyDict_GET_SIZE(batch.ptr()));
-  appends_.reserve(PyDict_GET_SIZE(batch.ptr()));
+  sequences_.reserve(PyDict_Size(batch.ptr()));
+  appends_.reserve(PyDict_Size(batch.ptr()));
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(batch.ptr(), &at, &key, &value) != 0;) {

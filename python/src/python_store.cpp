@@ -21,7 +21,7 @@ PyObject* call_or_wait_for_exit(nb::handle function, nb::handle arguments) noexc
 std::string describe_error(const nb::python_error& error) {
   std::string text = nb::type_name(error.type()).c_str();
   const nb::object message = nb::steal(PyObject_Str(error.value().ptr()));
-  const char* utf8 = message.is_valid() ? PyUnicode_AsUTF8(message.ptr()) : nullptr;
+  const char* utf8 = message.is_valid() ? PyUnicode_AsUTF8AndSize(message.ptr(), nullptr) : nullptr;
   PyErr_Clear();
   return utf8 == nullptr || *utf8 == '\0' ? text : text + ": " + utf8;
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "array_types.h"
 #include "dlpack.h"
 
 namespace pagedkv::python {
@@ -79,13 +80,7 @@ const Loaded& load(const char* name) {
 const Library& numpy() { return load<Library>("numpy"); }
 const Torch& torch() { return load<Torch>("torch"); }
 
-/// Goes by the name of torch's base class, so that it never imports torch.
-Kind kind_of(nb::handle object) {
-  for (const PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
-    if (std::string_view(type->tp_name) == "torch._C.TensorBase") return Kind::kTorch;
-  }
-  return Kind::kNumPy;
-}
+Kind kind_of(nb::handle object) { return is_torch_tensor(object) ? Kind::kTorch : Kind::kNumPy; }
 
 /// Refuses a tensor with properties that DLPack would silently drop.
 void check_torch_tensor(nb::handle tensor, Argument argument) {
@@ -110,8 +105,7 @@ nb::object share(nb::handle object, Kind kind, bool writable, Argument argument,
       refuse_export(error, argument);
     }
   }
-  if (std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray" ||
-      !nb::hasattr(object, "__dlpack__")) {
+  if (is_numpy_array(object) || !nb::hasattr(object, "__dlpack__")) {
     return nb::borrow(object);
   }
   return request_capsule(object, writable, stream, argument);
