@@ -1,1 +1,1 @@
-"""The benchmark. docs/performance.md describes its method; `scripts/bench --help` its options."""
+"""The benchmark. bench/README.md describes its method; `scripts/bench --help` its options."""

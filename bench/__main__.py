@@ -1,4 +1,4 @@
-"""Measures pagedkv against its peers and the machine's limits; see docs/performance.md.
+"""Measures pagedkv against its peers and the machine's limits; see bench/README.md.
 
 The exit status is 1 if a side failed or gave a wrong answer. A missed target is only shown.
 """
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, default=_ROOT / "build/bench/results.json", help="where results go")
     add("--chart", type=Path, help="default: beside the JSON, as SVG")
     several("--merge", type=Path, metavar="JSON", help="report these runs, and measure nothing")
-    add("--docs", action="store_true", help="rewrite the tables and the chart in docs/")
+    add("--docs", action="store_true", help="rewrite bench/results.md and the charts in docs/")
     return parser
 
 
@@ -110,22 +110,23 @@ def main() -> int:
         results = _measure(arguments)
         print(f"Wrote {arguments.json}", file=sys.stderr)
     if not (results.figures or results.timings or results.skipped or results.failures):
-        parser.error("the filters match no case; docs/performance.md lists them")
+        parser.error("the filters match no case; bench/README.md lists them")
     print(report.render(results), end="")
 
-    from bench import chart, engines_chart  # Matplotlib is slow to import.
+    from bench import chart, engines_chart, model_chart  # Matplotlib is slow to import.
 
-    path = arguments.chart or arguments.json.with_suffix(".svg")
+    first = arguments.chart or arguments.json.with_suffix(".svg")
     if arguments.docs:
-        report.update_page(_ROOT / "docs/performance.md", results)
-        path = arguments.chart or _ROOT / "docs/performance.svg"
-    if chart.draw(results, path):
-        print(f"Wrote {path}", file=sys.stderr)
-        path = path.with_stem(f"{path.stem}-engines")
-    if arguments.docs:
-        path = _ROOT / "docs/engines.svg"
-    if engines_chart.draw(results, path):
-        print(f"Wrote {path}", file=sys.stderr)
+        report.update_page(_ROOT / "bench/results.md", results)
+    charts = {"performance": chart, "engines": engines_chart, "models": model_chart}
+    drawn = False
+    for name, module in charts.items():
+        path = first.with_stem(f"{first.stem}-{name}") if drawn else first
+        if arguments.docs and (drawn or not arguments.chart):
+            path = _ROOT / f"docs/{name}.svg"
+        if module.draw(results, path):
+            print(f"Wrote {path}", file=sys.stderr)
+            drawn = True
     return 1 if results.failures else 0
 
 

@@ -1,4 +1,4 @@
-"""The README's chart: every side's speed on the decode and prefill cases."""
+"""The chart of the kernels: every side's speed on the decode and prefill cases."""
 
 import statistics
 from pathlib import Path
