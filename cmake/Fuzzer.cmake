@@ -5,6 +5,7 @@ if(PAGEDKV_CLANG)
   add_library(fuzzer_rest STATIC EXCLUDE_FROM_ALL
               $<TARGET_OBJECTS:pagedkv_objects> ${PROJECT_SOURCE_DIR}/src/backend/cuda/absent.cpp)
   target_link_libraries(fuzzer_rest PRIVATE pagedkv_settings)
+  pagedkv_link_dependencies(fuzzer_rest)
   set_target_properties(fuzzer_rest PROPERTIES
     POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)
 endif()
@@ -28,9 +29,11 @@ function(pagedkv_add_fuzzer target program)
       COMMAND ${PAGEDKV_CLANG} ${flags} ${libraries} -I${src} -I${PROJECT_SOURCE_DIR}/include
               -I${PROJECT_SOURCE_DIR}/tests -MD -c ${source} -o ${name}.o)
   endforeach()
+  get_target_property(system_libmd pagedkv_libmd IMPORTED_LOCATION)
+  list(FILTER system_libmd EXCLUDE REGEX NOTFOUND)
   # An object of a unity build may hold an instrumented file's code again. The first copy is used.
   add_custom_command(OUTPUT ${program} DEPENDS ${objects} fuzzer_rest
-    COMMAND ${PAGEDKV_CLANG} ${flags} ${objects} $<TARGET_FILE:fuzzer_rest>
+    COMMAND ${PAGEDKV_CLANG} ${flags} ${objects} $<TARGET_FILE:fuzzer_rest> ${system_libmd}
             -Wl,--allow-multiple-definition -o ${program})
   add_custom_target(${target} DEPENDS ${program})
 endfunction()

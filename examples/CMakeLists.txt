@@ -5,6 +5,10 @@ add_test(NAME quickstart COMMAND quickstart)
 set_tests_properties(quickstart PROPERTIES PASS_REGULAR_EXPRESSION
   "two branches of 108 tokens use 320 KiB\na later request reused 100 of 110 tokens")
 
+if(PAGEDKV_CORE_ONLY)
+  return()  # The others use a store and the C interface.
+endif()
+
 add_executable(continuous_batching continuous_batching.cpp)
 target_link_libraries(continuous_batching PRIVATE pagedkv::pagedkv)
 

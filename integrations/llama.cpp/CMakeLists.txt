@@ -15,8 +15,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 
 block()
   set(BUILD_SHARED_LIBS OFF)
+  set(PAGEDKV_CORE_ONLY ON)
   set(PAGEDKV_CUDA OFF)
-  set(PAGEDKV_VALKEY OFF)
   add_subdirectory(../.. pagedkv EXCLUDE_FROM_ALL)
 endblock()
 

@@ -5,8 +5,7 @@ target_sources(pagedkv_objects PRIVATE store.cpp)
 
 # The C header needs DLPack's. A copy goes along as pagedkv/dlpack.h, so that users need no more
 # flags and their own copy is never hidden.
-pagedkv_find_headers(PAGEDKV_DLPACK_DIR dlpack/dlpack.h dlpack 1.3)
-list(GET PAGEDKV_HEADER_DIRS -1 found)
+pagedkv_find_headers(found dlpack dlpack/dlpack.h OPTION PAGEDKV_DLPACK_DIR REQUIRED)
 set(staged ${PROJECT_BINARY_DIR}/dlpack)
 configure_file(${found}/dlpack/dlpack.h ${staged}/pagedkv/dlpack.h COPYONLY)
 target_include_directories(pagedkv_objects PRIVATE ${staged})

@@ -1,5 +1,10 @@
-pagedkv_find_headers(PAGEDKV_CLI11_DIR CLI/CLI.hpp cli11 2.3.2)
-pagedkv_find_headers(PAGEDKV_RAPIDJSON_DIR rapidjson/encodedstream.h rapidjson 1.1.0.post20250205)
+pagedkv_find_headers(cli11 cli11 CLI/CLI.hpp OPTION PAGEDKV_CLI11_DIR)
+pagedkv_find_headers(rapidjson rapidjson rapidjson/encodedstream.h OPTION PAGEDKV_RAPIDJSON_DIR)
+if(NOT cli11 OR NOT rapidjson)
+  pagedkv_leave_out("the command" PAGEDKV_BUILD_COMMAND "${PAGEDKV_FAILURE}")
+  return()
+endif()
+list(APPEND PAGEDKV_HEADER_DIRS ${cli11} ${rapidjson})
 
 # These run once for each line of a trace.
 add_library(pagedkv_replay_loop OBJECT replay/lines.cpp replay/player.cpp replay/trace.cpp)

@@ -7,8 +7,8 @@ namespace {
 
 [[noreturn]] void refuse_tls() {
   throw InvalidArgument(
-      "TLS needs OpenSSL, which this build lacks; install its headers (libssl-dev) and build with "
-      "-DPAGEDKV_TLS=ON");
+      "TLS needs OpenSSL, which this build lacks; install its headers (libssl-dev) and build "
+      "pagedkv from source with -DPAGEDKV_TLS=ON");
 }
 
 }  // namespace

@@ -1,23 +1,19 @@
 #include "store/digest.h"
 
 #define XXH_INLINE_ALL
+#include <sha2.h>
 #include <xxhash.h>
-
-#include <boost/hash2/sha2.hpp>
-#include <cstring>
-
-static_assert(XXH_VERSION_NUMBER >= 800, "Records need xxHash 0.8 or later, which froze XXH3");
 
 namespace pagedkv {
 
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts) {
-  boost::hash2::sha2_256 hash;
+  SHA2_CTX context;
+  SHA256Init(&context);
   for (const auto part : parts) {
-    // An empty part may be null, which Boost does not allow.
-    if (!part.empty()) hash.update(part.data(), part.size());
+    SHA256Update(&context, reinterpret_cast<const uint8_t*>(part.data()), part.size());
   }
   Digest digest;
-  std::memcpy(digest.data(), hash.result().data(), digest.size());
+  SHA256Final(reinterpret_cast<uint8_t*>(digest.data()), &context);
   return digest;
 }
 

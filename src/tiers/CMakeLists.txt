@@ -1,3 +1,7 @@
+if(PAGEDKV_CORE_ONLY)
+  pagedkv_add_sources(absent.cpp)
+  return()
+endif()
 pagedkv_add_sources(
   identity.cpp
   transfer.cpp

@@ -3,13 +3,13 @@
 if(BUILD_SHARED_LIBS OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   message(FATAL_ERROR "PAGEDKV_EMULATE_AVX512 needs a static library for x86-64.")
 endif()
-pagedkv_fetch(simde PACKAGE simde VERSION 0.8.2 REMEDY "Or turn PAGEDKV_EMULATE_AVX512 off.")
+pagedkv_fetch_required(simde simde)
 
 get_target_property(kernels pagedkv_objects HIGHWAY_SOURCES)
 add_library(avx512_kernels OBJECT ${kernels} cpu_features.cpp)
 set_target_properties(avx512_kernels PROPERTIES UNITY_BUILD OFF)  # Highway's files stand alone.
 target_include_directories(avx512_kernels BEFORE PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(avx512_kernels SYSTEM PRIVATE ${PAGEDKV_HWY_DIR} ${simde}/include)
+target_include_directories(avx512_kernels SYSTEM PRIVATE ${PAGEDKV_HWY_HEADERS} ${simde}/include)
 target_link_libraries(avx512_kernels PRIVATE pagedkv_settings)
 target_compile_options(avx512_kernels PRIVATE -O1 -mavx2 -mfma -mf16c -mbmi -mbmi2)
 # GCC 12 hoists SIMDe's constants out of loops, and then gives their stack slots to other values.

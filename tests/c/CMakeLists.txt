@@ -11,7 +11,7 @@ pagedkv_add_test(c_tests
   ops_test.cpp
 )
 set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_compile_definitions(c_tests PRIVATE PAGEDKV_TEST_VALKEY=$<BOOL:${PAGEDKV_VALKEY}>)
+target_compile_definitions(c_tests PRIVATE PAGEDKV_TEST_VALKEY=$<BOOL:${PAGEDKV_HAS_VALKEY}>)
 set_source_files_properties(binary_interface.c PROPERTIES COMPILE_OPTIONS
   "-pedantic-errors;-Werror;-Wstrict-prototypes")
 # It must see the public headers alone.

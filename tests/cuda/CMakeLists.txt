@@ -42,8 +42,8 @@ block()
 endblock()
 target_include_directories(pagedkv_emulated
   PUBLIC ${PROJECT_SOURCE_DIR}/include INTERFACE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(pagedkv_emulated PUBLIC pagedkv_cuda_shim
-  PRIVATE pagedkv_settings ${PAGEDKV_VALKEY_LIBRARIES})
+target_link_libraries(pagedkv_emulated PUBLIC pagedkv_cuda_shim PRIVATE pagedkv_settings)
+pagedkv_link_dependencies(pagedkv_emulated)
 
 pagedkv_add_suite(on_gpu on_gpu.cpp)
 target_link_libraries(on_gpu PRIVATE pagedkv_cuda_headers)

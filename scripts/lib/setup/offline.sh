@@ -1,7 +1,7 @@
 # Gathers what scripts/gpu-check needs on a machine without a network. Sourced after setup.sh.
 
 OFFLINE=$ROOT/.deps/offline
-# What is built there, which decides what is fetched.
+# What is built there.
 OFFLINE_OPTIONS=(-DPAGEDKV_BUILD_TESTS=ON -DPAGEDKV_BUILD_PYTHON=ON -DPAGEDKV_BUILD_COMMAND=OFF
   -DPAGEDKV_BUILD_EXAMPLES=OFF -DPAGEDKV_INSTALL=OFF -DPAGEDKV_VALKEY=OFF)
 # All in pure Python, so they serve any interpreter.
@@ -10,26 +10,13 @@ OFFLINE_PACKAGES='(markdown-it-py|nanobind|pytest|tabulate)[<=>]'
 OFFLINE_TRANSFORMERS='transformers=='
 OFFLINE_MOST_MIB=50
 
-# Changes with the versions wanted, and with the kind of processor, since GoogleTest is compiled.
+# Changes with the versions wanted.
 offline_stamp() {
-  uname -sm
-  grep -rhE "pagedkv_(fetch|find_headers)\(|\"($OFFLINE_PACKAGES|$OFFLINE_TRANSFORMERS)" \
-    --include={'*.cmake',CMakeLists.txt,pyproject.toml} "$ROOT"/{cmake,src,python,pyproject.toml} |
-    LC_ALL=C sort | cksum
+  grep -E "\"($OFFLINE_PACKAGES|$OFFLINE_TRANSFORMERS)" "$ROOT/pyproject.toml" |
+    cat - "$ROOT/cmake/Pins.cmake" | cksum
 }
 
 is_prepared() { [[ -f $OFFLINE/prepared && $(<"$OFFLINE/prepared") == "$(offline_stamp)" ]]; }
-
-# Boost has 200 MiB of headers. This keeps those of its libraries that the sources reach.
-trim_boost() {
-  local include used entry
-  include=$(echo "$OFFLINE"/libboost-headers-*/include)
-  used=$(grep -rh '^#include <boost/' "$ROOT/src" | "$CXX" -std=c++20 -I"$include" -M -x c++ - |
-    grep -o '/include/boost/[^/ ]*')
-  for entry in "$include"/boost/*; do
-    grep -qxF "/include/boost/${entry##*/}" <<<"$used" || rm -r "$entry"
-  done
-}
 
 # Transformers and what it needs, less the compiled packages, which would fit one interpreter only.
 fetch_transformers() {
@@ -45,13 +32,8 @@ prepare_offline() {
   setup_tools
   rm -rf "$OFFLINE"
   echo "Fetching C++ libraries"
-  # This machine's own libraries are hidden, since the other one may lack them.
-  unset $(compgen -e | grep -x 'PAGEDKV_.*_DIR')
-  silently cmake -S "$ROOT" -B "$OFFLINE/build" -G Ninja -DPAGEDKV_DEPS_DIR="$OFFLINE" \
-    "${OFFLINE_OPTIONS[@]}" -DPAGEDKV_CUDA=OFF -DPython_EXECUTABLE="$VENV/bin/python" \
-    -DCMAKE_IGNORE_PREFIX_PATH='/;/usr;/usr/local' || fail "could not fetch them"
-  rm -rf "$OFFLINE/build" "$OFFLINE"/*/conda-meta
-  trim_boost
+  silently cmake -DPAGEDKV_DEPS_DIR="$OFFLINE" -DPAGEDKV_BUILD_TESTS=ON \
+    -P "$ROOT/cmake/Gather.cmake" || fail "could not fetch them"
 
   echo "Fetching Python packages"
   local packages size

@@ -100,11 +100,17 @@ setup_tools() {
   fi
 } >&2
 
+# fetch_program SPEC FOLDER: installs a program from conda-forge.
+fetch_program() {
+  "$VENV/bin/uv" run --quiet --python "$VENV/bin/python" \
+    "$ROOT/scripts/lib/setup/fetch_program.py" "$@"
+}
+
 # Puts a server for the tests and the benchmark on PATH, if there is none. Follows `setup`.
 install_valkey() {
   command -v valkey-server redis-server >/dev/null && return
   echo "Installing valkey-server"
-  "$VENV/bin/python" "$ROOT/cmake/fetch_package.py" 'valkey-server >=9,<10' "$ROOT/.deps/valkey" ||
+  fetch_program 'valkey-server >=9,<10' "$ROOT/.deps/valkey" ||
     fail "could not install valkey-server from conda-forge; put it or redis-server on PATH"
   ln -sf "$ROOT/.deps/valkey/bin/valkey-server" "$VENV/bin/"
 } >&2

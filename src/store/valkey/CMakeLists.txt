@@ -1,11 +1,10 @@
 # These are compiled apart from the other stores, and TLS with them, so that a program linked to the
 # static library needs hiredis and OpenSSL only if it uses ValkeyStore.
-if(NOT PAGEDKV_VALKEY)
+if(NOT PAGEDKV_HAS_VALKEY)
   pagedkv_add_sources(absent.cpp)
   return()
 endif()
 pagedkv_add_sources(channel.cpp connection.cpp node.cpp router.cpp store.cpp topology.cpp url.cpp)
-target_link_libraries(pagedkv_objects PRIVATE ${PAGEDKV_VALKEY_LIBRARIES})
 if(PAGEDKV_HAS_TLS)
   pagedkv_add_sources(${PROJECT_SOURCE_DIR}/src/platform/tls.cpp)
 else()
