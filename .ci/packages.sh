@@ -74,6 +74,7 @@ stage_library() {
     silently cmake --install source/build-$kind --prefix "$scratch/$kind"
     shared=ON
   done
+  "$ROOT/tests/packages/check_old_soname.sh" shared source/build-shared
   rm -r source
   if grep -rIF -e "$scratch" -e "$ROOT" static shared; then fail "an installation names a path"; fi
   "$ROOT/tests/packages/check_exports.py" shared/lib*/libpagedkv.so shared/include
@@ -87,45 +88,77 @@ stage_library() {
   done
 }
 
-# Both environments have one path, so the second finds torch's bytecode compiled.
-clean_environment() { uv venv --quiet --clear --python "$VENV/bin/python" env; }
-
-generate_with_model() {
-  uv pip freeze --quiet --python "$VENV/bin/python" | grep -E '^(torch|transformers)==' >wanted.txt
-  install_requirements env wanted.txt
-  env/bin/python -I -X pycache_prefix="$scratch/bytecode" "$ROOT/tests/packages/generate.py"
-}
-
-check_wheel() {
-  local package fetched=()
-  for package in libhwy nlohmann_json xxhash libboost-headers cli11 rapidjson dlpack; do
-    if compgen -G "$ROOT/.deps/$package-*" >/dev/null; then fetched+=("$package"); fi
-  done
-  env/bin/python -I "$ROOT/tests/packages/check_wheel.py" "${fetched[@]}"
-}
-
-stage_wheel() {
-  # The pip of Debian 12 has no -C.
-  local settings=(--config-settings={build-dir=build-wheel,"cmake.define.$SAME_PATHS"})
+# The manual's commands, with the system's own tools. Two users work at once: one has nvcc.
+stage_install() {
   setup_tools test
+  fetch_llama_cpp
+  uv pip freeze --quiet --python "$VENV/bin/python" | grep -E '^(torch|transformers)==' \
+    >"$VENV/installed-models.txt"
   enter_scratch
-  unset PYTHONPATH
-
-  # With neither --sdist nor --wheel, uv builds the sdist and then the wheel from it.
-  counting_compilations uv build --python "$VENV/bin/python" "${settings[@]}" -o dist source
-  clean_environment
-  uv pip install --quiet --python env/bin/python dist/*.whl
-  check_wheel
-  silently env/bin/python -I "$ROOT/examples/speculative_tree.py"  # With NumPy alone.
-  generate_with_model
-
   git init --quiet source
   git -C source add --all
   git -C source -c user.name=CI -c user.email=ci@localhost commit --quiet -m "The working tree"
-  clean_environment
-  counting_compilations "$VENV/bin/python" -m pip --python env/bin/python install \
-    "${settings[@]}" "git+file://$scratch/source"
-  rm -rf source
-  check_wheel
-  generate_with_model
+  install_as with-nvcc "$(dirname "$(command -v nvcc || echo /usr/bin/nvcc)"):" &
+  local first=$! status=0
+  install_as without-nvcc "" || status=1
+  wait $first || status=1
+  ((status == 0)) || fail "a command of the manual failed"
+  run_pytest_in "$VENV" "$ROOT/tests/packages"
+}
+
+# install_as USER PATH-PREFIX
+install_as() {
+  local home=$scratch/$1 passed
+  git clone --quiet source "$home/pagedkv"
+  ln -s "$LLAMA_CPP_DIR" "$home/llama.cpp"
+  # This user has torch already, which pip would take minutes to unpack.
+  uv venv --quiet --python /usr/bin/python3 "$home/pagedkv/env"
+  install_requirements "$home/pagedkv/env" "$VENV/installed-models.txt" 2>/dev/null
+  "$VENV/bin/python" "$ROOT/tests/packages/manual_script.py" >"$home/manual.sh"
+  # Beside what reaches the network, only what lets ccache serve the builds is passed on.
+  mapfile -t passed < <(env | grep -iE \
+    '^(\w*_proxy|PIP_\w*|HF_\w*|SSL_\w*|\w*_CA_BUNDLE|PAGEDKV_(MIRROR|WERROR)|CUDAFLAGS)=')
+  (cd "$home/pagedkv" && env -i "${passed[@]}" HOME="$home" PATH="$2/usr/bin:/bin" CXX=c++ \
+    XDG_CACHE_HOME="${XDG_CACHE_HOME:-$HOME/.cache}" CCACHE_DIR="$(ccache -k cache_dir)" \
+    CMAKE_TOOLCHAIN_FILE="$ROOT/.ci/same-paths-toolchain.cmake" SKBUILD_BUILD_DIR=build-wheel \
+    bash -e "$home/manual.sh" 3>&1 >"$home/log" 2>&1 | sed "s/^/$1: /") ||
+    { tail -n 100 "$home/log" && return 1; }
+}
+
+# offline COMMAND...
+offline() { unshare --map-root-user --net "$@"; }
+
+# What .github/workflows/wheels.yml does, as far as that is possible without its containers.
+stage_wheel() {
+  local oldest=$ROOT/.deps/python-3.12 newest=$ROOT/.deps/python-3.14 settings
+  setup_tools release
+  fetch_program 'python 3.12.*' "$oldest"
+  fetch_program 'python 3.14.* *_cp314' "$newest"
+  fetch_program 'actionlint >=1.7,<2' "$ROOT/.deps/actionlint"
+  PATH=$ROOT/.deps/actionlint/bin:$PATH actionlint .github/workflows/*.yml
+  [[ $(cibuildwheel --print-build-identifiers) == *cp312-manylinux* ]] ||
+    fail "cibuildwheel would build no wheel for the stable ABI"
+  mapfile -t settings < <(python -c 'import tomllib
+for item in tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["config-settings"].items():
+    print("-C%s=%s" % item)')
+  enter_scratch
+  unset PYTHONPATH
+
+  silently uv build --sdist --python "$VENV/bin/python" -o dist source
+  rm -r source
+  uv venv --quiet --seed --python "$oldest/bin/python" builder
+  uv pip install --quiet --python builder/bin/python -r <(requirements base)
+  counting_compilations offline builder/bin/pip wheel --no-index --no-build-isolation --no-deps \
+    "${settings[@]}" -Cbuild-dir=build-wheel -C"cmake.define.$SAME_PATHS" -w dist dist/*.tar.gz
+  silently auditwheel repair -w wheelhouse dist/*-cp312-abi3-*.whl
+  silently abi3audit --strict wheelhouse/*.whl
+  rm -r builder
+
+  uv venv --quiet --python "$newest/bin/python" env
+  uv pip install --quiet --python env/bin/python wheelhouse/*.whl
+  env/bin/python -I "$ROOT/tests/packages/check_wheel.py" --published
+  for example in endless_generation external_engine speculative_tree; do
+    silently env/bin/python -I "$ROOT/examples/$example.py"  # With NumPy alone.
+  done
+  ls wheelhouse
 }

@@ -9,7 +9,8 @@ grep -qw avx512f /proc/cpuinfo ||
 # and the sanitizers are in every file of ours that went into them.
 check_instrumented() {
   local objects file
-  objects=$(ninja -C "$1" -t inputs _core pagedkv_command | grep '\.o$' | grep -v nanobind-static)
+  objects=$(ninja -C "$1" -t inputs _core pagedkv_command | grep '\.o$' |
+    grep -vE 'nanobind-static|pagedkv_(hiredis|libmd)')
   for file in $objects; do
     grep -q __asan_init "$1/$file" || fail "$file has no AddressSanitizer"
     [[ $file != *tiles* ]] || grep -q __ubsan_handle "$1/$file" || fail "$file has no UBSan"

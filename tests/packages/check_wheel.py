@@ -1,7 +1,11 @@
-"""The installed wheel is whole, and loads nothing from where it was built."""
+"""The installed wheel is whole, and needs nothing from where it was built.
+
+With --published, it is one for any machine, which has neither TLS nor CUDA.
+"""
 
 import importlib.metadata
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,17 +26,36 @@ assert wheel.version == pagedkv.__version__ == info["version"]
 assert plugin.load()() is None  # Without PAGEDKV_VLLM=1 it does not need vLLM.
 assert (package.parent / plugin.module / "backend.py").exists()
 
-# What is fetched leaves a folder of that name beside the sources.
-loaded = Path("/proc/self/maps").read_text()
-assert "/.deps/" not in loaded, loaded
+published = sys.argv[1:] == ["--published"]
+assert ("cuda" in info["back_ends"]) == (bool(shutil.which("nvcc")) and not published)
 pagedkv.ValkeyStore("valkey://localhost")  # It connects only when used.
-pagedkv.ValkeyStore("valkeys://localhost")  # The build has found OpenSSL, and carries no copy.
-assert not list(package.rglob("libssl*"))
+try:
+    pagedkv.ValkeyStore("valkeys://localhost")
+except pagedkv.InvalidArgument as error:
+    assert published and "from source" in str(error)
+else:
+    assert not published
+(module,) = (file.name for file in wheel.files if ".so" in file.suffixes)  # No library comes along.
+assert (module == "_core.abi3.so") == (sys.version_info >= (3, 12))
 
 credited = {file.parent.name for file in wheel.files if "licenses" in file.parts}
-needed = {"licenses", "nanobind", "robin_map", *sys.argv[1:]}
-if (package / "lib").exists():
-    needed.add("hiredis")
+needed = {"licenses", "nanobind", "robin_map"}
+# What the system lacks was downloaded, and an sdist has it all.
+HEADERS = {
+    "cli11": "CLI",
+    "dlpack": "dlpack",
+    "highway": "hwy",
+    "hiredis": "hiredis",
+    "json": "nlohmann",
+    "libmd": "sha2.h",
+    "rapidjson": "rapidjson",
+    "xxhash": "xxhash.h",
+}
+for name, header in HEADERS.items():
+    if published or not any(
+        Path(top, "include", header).exists() for top in ("/usr", "/usr/local")
+    ):
+        needed.add(name)
 if "cuda" in info["back_ends"]:
     needed.add("cuda-runtime")
 assert needed <= credited, f"no licence text for {needed - credited}"
