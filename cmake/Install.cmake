@@ -72,6 +72,6 @@ cmake_path(APPEND prefix_variable ${CMAKE_INSTALL_LIBDIR} OUTPUT_VARIABLE libdir
 configure_file(cmake/pagedkv.pc.in package/pagedkv.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/package/pagedkv.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
-if(type STREQUAL "SHARED_LIBRARY" AND LINUX)
+if(type STREQUAL "SHARED_LIBRARY" AND LINUX AND NOT PAGEDKV_CORE_ONLY)
   include(${CMAKE_CURRENT_LIST_DIR}/OldSoname.cmake)
 endif()

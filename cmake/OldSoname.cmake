@@ -9,10 +9,8 @@ add_library(pagedkv_old_soname SHARED $<TARGET_PROPERTY:pagedkv,SOURCES>)
 get_target_property(libraries pagedkv LINK_LIBRARIES)
 target_link_libraries(pagedkv_old_soname PRIVATE ${libraries})
 target_link_options(pagedkv_old_soname PRIVATE LINKER:--version-script=${c_exports})
-# Programs open it through the link below, so its $ORIGIN is that of today's library.
 set_target_properties(pagedkv_old_soname PROPERTIES
-  PREFIX "" OUTPUT_NAME ${old_soname} SUFFIX "" LINKER_LANGUAGE CXX LINK_DEPENDS ${c_exports}
-  INSTALL_RPATH "$<TARGET_GENEX_EVAL:pagedkv,$<TARGET_PROPERTY:pagedkv,INSTALL_RPATH>>")
+  PREFIX "" OUTPUT_NAME ${old_soname} SUFFIX "" LINKER_LANGUAGE CXX LINK_DEPENDS ${c_exports})
 
 # If the prefix has the real 0.1, C++ programs still need it, so it keeps the name. The new file is
 # in a folder of its own, where ldconfig cannot give it that name either.
