@@ -2,10 +2,11 @@ cmake_minimum_required(VERSION 3.25)
 project(pagedkv VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A paged KV cache for language models, with its own attention kernels")
 
-if(SKBUILD_STATE STREQUAL "sdist")  # pyproject.toml puts this folder into the archive.
-  set(PAGEDKV_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps/sdist)
-  file(REMOVE_RECURSE ${PAGEDKV_DEPS_DIR})
+if(SKBUILD_STATE STREQUAL "sdist")  # pyproject.toml puts .deps/sdist into the archive.
+  include(cmake/Fetch.cmake)
   include(cmake/Gather.cmake)
+  file(REMOVE_RECURSE ${PROJECT_SOURCE_DIR}/.deps/sdist)
+  file(COPY ${PAGEDKV_GATHERED} DESTINATION ${PROJECT_SOURCE_DIR}/.deps/sdist)
   return()
 endif()
 
@@ -51,7 +52,8 @@ if(PAGEDKV_INSTALL)
 endif()
 if(PAGEDKV_CORE_ONLY)
   foreach(part IN ITEMS BUILD_COMMAND BUILD_PYTHON BUILD_TESTS VALKEY)
-    if(PAGEDKV_${part} AND NOT PAGEDKV_${part} MATCHES "^(AUTO|auto)$")
+    string(TOUPPER "${PAGEDKV_${part}}" wanted)
+    if(wanted AND NOT wanted STREQUAL "AUTO")
       message(FATAL_ERROR "PAGEDKV_${part} needs the whole library. Turn it or PAGEDKV_CORE_ONLY off.")
     endif()
     set(PAGEDKV_${part} OFF)

@@ -144,7 +144,9 @@ for item in tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["
   enter_scratch
   unset PYTHONPATH
 
+  mkdir source/my-env && touch source/my-env/stray
   silently uv build --sdist --python "$VENV/bin/python" -o dist source
+  [[ $(tar -tf dist/*.tar.gz) != *my-env* ]] || fail "the sdist has a folder that is not ours"
   rm -r source
   uv venv --quiet --seed --python "$oldest/bin/python" builder
   uv pip install --quiet --python builder/bin/python -r <(requirements base)

@@ -12,8 +12,10 @@ set(CMAKE_UNITY_BUILD ${PAGEDKV_UNITY_BUILD})
 add_library(pagedkv_objects OBJECT)
 set_target_properties(pagedkv_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 target_compile_definitions(pagedkv_objects PRIVATE PAGEDKV_VERSION="${PROJECT_VERSION}")
+# Downloaded headers come first, since a system's folder may also hold a version that was too old.
+get_property(downloaded GLOBAL PROPERTY pagedkv_downloaded_headers)
 target_include_directories(pagedkv_objects SYSTEM PRIVATE
-  ${PAGEDKV_HWY_HEADERS} ${PAGEDKV_HEADER_DIRS})
+  ${downloaded} ${PAGEDKV_HWY_HEADERS} ${PAGEDKV_HEADER_DIRS})
 target_link_libraries(pagedkv_objects PRIVATE pagedkv_settings Threads::Threads ${PAGEDKV_LIBRARIES})
 
 add_library(pagedkv $<TARGET_OBJECTS:pagedkv_objects>)

@@ -26,16 +26,14 @@ CHECKS = {
         f"c++ -std=c++20 -Iinclude {HERE}/core_only.cpp -Lbuild-core/src -lpagedkv -o core_only\n"
         "LD_LIBRARY_PATH=build-core/src ./core_only"
     ),
-    r"cmake --workflow": "test -f build/libggml-pagedkv.so",
+    r"^export GGML_BACKEND_PATH=": 'test -f "$GGML_BACKEND_PATH"',
 }
 
 
 def main():
     done, unused = set(), set(CHECKS)
-    print("checkout=$PWD")
     for page in (ROOT / "README.md", ROOT / "docs/install.md"):
         for block in (block for block in blocks(page) if block.language == "sh"):
-            print('cd "$checkout"')
             for line in block.code.splitlines():
                 command = line.split("  #")[0].strip()
                 if ELSEWHERE.search(command) or command in done:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -22,7 +23,8 @@ def gathered():
     folder = ROOT / ".deps"
     command = ["cmake", f"-DPAGEDKV_DEPS_DIR={folder}", "-P", ROOT / "cmake/Gather.cmake"]
     subprocess.run(command, check=True)
-    return {name: next(folder.glob(f"{name}-*[0-9]")) for name in REQUIRED + OPTIONAL}
+    found = (re.fullmatch(r"(\w+)-[\d.]+", entry.name) for entry in folder.iterdir())
+    return {m[1]: folder / m[0] for m in found if m and m[1] in REQUIRED + OPTIONAL}
 
 
 @pytest.fixture
@@ -125,6 +127,25 @@ def test_a_library_that_is_too_old_is_passed_over(configure, tmp_path):
     assert not ok and "holds no hwy/highway.h of version 1.2 or later" in output, output
 
 
+def test_the_header_of_a_library_that_is_too_old_does_not_hide_the_download(
+    configure, gathered, tmp_path
+):
+    shutil.copytree(gathered["json"] / "include", tmp_path / "system/include")
+    (tmp_path / "system/include/hiredis").mkdir()
+    (tmp_path / "system/include/hiredis/hiredis.h").write_text("#define HIREDIS_MAJOR 0\n")
+    ok, output = configure("-DPAGEDKV_VALKEY=ON")
+    assert ok, output
+    (command,) = (
+        line for line in commands(tmp_path).splitlines() if "-o " in line and "unity_valkey" in line
+    )
+    assert command.index("deps/hiredis") < command.index("system/include")
+
+
+def test_a_mirror_may_be_a_relative_folder(configure):
+    ok, output = configure("-DPAGEDKV_MIRROR=./no-mirror", have=())
+    assert not ok and f"file://{ROOT}/no-mirror/pool/" in output, output
+
+
 def test_a_required_library_that_cannot_be_had_is_named_with_the_remedies(configure, tmp_path):
     ok, output = configure(have=())
     assert not ok and "highway 1.2.0 could not be downloaded" in output, output
@@ -135,7 +156,7 @@ def test_a_required_library_that_cannot_be_had_is_named_with_the_remedies(config
 def write_archive(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w:gz") as archive:
-        for name in ("top/kept.h", "top/dropped.h"):
+        for name in ("top/kept.h", "top/dropped.h", "top/LICENSE"):
             entry = tarfile.TarInfo(name)
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text))
@@ -152,7 +173,7 @@ def test_only_an_archive_with_the_pinned_checksum_is_unpacked(tmp_path, second_i
         cmake_minimum_required(VERSION 3.25)
         set(PAGEDKV_DEPS_DIR {tmp_path}/deps CACHE PATH "")
         include({ROOT}/cmake/Fetch.cmake)
-        pagedkv_pin(tiny 1 KEEP kept.h include
+        pagedkv_pin(tiny 1 KEEP kept.h include LICENSE licenses
           FROM file://{tmp_path}/first.tgz {right} file://{tmp_path}/second.tgz {right})
         pagedkv_fetch_required(folder tiny)""")
     command = ["cmake", "-P", tmp_path / "fetch.cmake"]
