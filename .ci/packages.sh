@@ -117,7 +117,7 @@ install_as() {
   "$VENV/bin/python" "$ROOT/tests/packages/manual_script.py" >"$home/manual.sh"
   # Beside what reaches the network, only what lets ccache serve the builds is passed on.
   mapfile -t passed < <(env | grep -iE \
-    '^(\w*_proxy|PIP_\w*|HF_\w*|SSL_\w*|\w*_CA_BUNDLE|PAGEDKV_(MIRROR|WERROR)|CUDAFLAGS)=')
+    '^(LANG|LC_\w*|\w*_proxy|PIP_\w*|HF_\w*|SSL_\w*|\w*_CA_BUNDLE|PAGEDKV_(MIRROR|WERROR)|CUDAFLAGS)=')
   (cd "$home/pagedkv" && env -i "${passed[@]}" HOME="$home" PATH="$2/usr/bin:/bin" CXX=c++ \
     XDG_CACHE_HOME="${XDG_CACHE_HOME:-$HOME/.cache}" CCACHE_DIR="$(ccache -k cache_dir)" \
     CMAKE_TOOLCHAIN_FILE="$ROOT/.ci/same-paths-toolchain.cmake" SKBUILD_BUILD_DIR=build-wheel \
@@ -148,8 +148,9 @@ for item in tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["
   silently uv build --sdist --python "$VENV/bin/python" -o dist source
   [[ $(tar -tf dist/*.tar.gz) != *my-env* ]] || fail "the sdist has a folder that is not ours"
   rm -r source
+  # Like those containers, this one has the newest CMake. The other stages use the system's.
   uv venv --quiet --seed --python "$oldest/bin/python" builder
-  uv pip install --quiet --python builder/bin/python -r <(requirements base)
+  uv pip install --quiet --python builder/bin/python cmake -r <(requirements base)
   counting_compilations offline builder/bin/pip wheel --no-index --no-build-isolation --no-deps \
     "${settings[@]}" -Cbuild-dir=build-wheel -C"cmake.define.$SAME_PATHS" -w dist dist/*.tar.gz
   silently auditwheel repair -w wheelhouse dist/*-cp312-abi3-*.whl

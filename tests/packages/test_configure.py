@@ -95,6 +95,20 @@ def test_an_nvcc_that_cannot_build_is_left_out_with_its_own_words(configure, tmp
     assert "unsupported GNU version" in output
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_an_nvcc_older_than_12_is_left_out(configure, tmp_path):
+    """The real nvcc poses as an old one, through a header that it includes first."""
+    (tmp_path / "old.h").write_text(
+        "#undef __CUDACC_VER_MAJOR__\n#define __CUDACC_VER_MAJOR__ 11\n"
+    )
+    nvcc = f'{shutil.which("nvcc")} -include {tmp_path}/old.h "$@"'
+    (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\nPATH=/usr/bin:/bin exec {nvcc}\n")
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    ok, output = configure()
+    assert ok and "without the CUDA back end: it needs nvcc 12" in output, output
+    assert "__CUDACC_VER_MAJOR__ >= 12" in output
+
+
 def test_the_core_needs_only_highway(configure):
     ok, output = configure("-DPAGEDKV_CORE_ONLY=ON", have=["highway"])
     assert ok and "Downloading" not in output, output

@@ -100,7 +100,7 @@ def test_bad_arguments_are_refused(check, arguments, words):
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("cmake/GTest.cmake", "VERSION 1.", "VERSION 0."),
+        ("cmake/Pins.cmake", "googletest 1.", "googletest 0."),
         ("pyproject.toml", "transformers==5", "transformers==6"),
     ],
 )

@@ -43,7 +43,7 @@ import sys, tomllib
 with open(sys.argv[1], "rb") as file:
     toml = tomllib.load(file)
 project = toml["project"]
-base = ["cmake>=3.25", "ninja", *toml["build-system"]["requires"], *project["dependencies"]]
+base = ["ninja", *toml["build-system"]["requires"], *project["dependencies"]]
 print(*{"base": base, **project["optional-dependencies"]}[sys.argv[2]], sep="\n")
 PYTHON
 }
@@ -86,11 +86,22 @@ install_extra() {
   mv "$stamp.txt" "$stamp"
 }
 
+# The system's CMake is what users build with, so it is used here too if it is recent enough.
+provide_cmake() {
+  local version
+  version=$(PATH=$VENV/bin:$PATH cmake --version 2>/dev/null | grep -om1 '[0-9][0-9.]*') || true
+  printf '%s\n' 3.25 "$version" | sort -CV && return
+  echo "Installing cmake"
+  echo 'cmake>=3.25' >"$VENV/installed-cmake.txt"
+  install_requirements "$VENV" "$VENV/installed-cmake.txt" || fail "could not install CMake"
+}
+
 # Installs the extras named, and puts the environment's tools on PATH.
 setup_tools() {
   local extra
   make_venv
   for extra in base "$@"; do install_extra "$extra"; done
+  provide_cmake
   # Every way of building must name the compiler alike for ccache to serve them all.
   export PATH=$VENV/bin:$PATH CXX=${CXX:-c++} CMAKE_BUILD_PARALLEL_LEVEL=$JOBS
   unset PYTHONDONTWRITEBYTECODE  # uv compiles nothing, so every import of torch would.
@@ -159,7 +170,7 @@ run_command() {
   local command=$BUILD/bin/pagedkv
   if [[ ! -x $command || $BUILD/src/libpagedkv.a -nt $command ]]; then
     echo "Building the pagedkv command" >&2
-    silently "$VENV/bin/cmake" --build "$BUILD" --parallel "$JOBS" --target pagedkv_command ||
+    silently env PATH="$VENV/bin:$PATH" cmake --build "$BUILD" --parallel "$JOBS" --target pagedkv_command ||
       fail "the pagedkv command did not build; run scripts/demo or scripts/test first"
   fi
   exec "$command" "$@"
