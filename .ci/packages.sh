@@ -122,7 +122,7 @@ install_as() {
     XDG_CACHE_HOME="${XDG_CACHE_HOME:-$HOME/.cache}" CCACHE_DIR="$(ccache -k cache_dir)" \
     CMAKE_TOOLCHAIN_FILE="$ROOT/.ci/same-paths-toolchain.cmake" SKBUILD_BUILD_DIR=build-wheel \
     bash -e "$home/manual.sh" 3>&1 >"$home/log" 2>&1 | sed "s/^/$1: /") ||
-    { tail -n 100 "$home/log" && return 1; }
+    { grep -v "^Requirement already" "$home/log" | tail -n 60 && return 1; }
 }
 
 # offline COMMAND...
