@@ -21,6 +21,7 @@ case "$*" in
   *installed-transformers*) eval "$ON_INSTALL" ;;
 esac"""
 CMAKE = r"""
+if [ "$1" = --version ]; then echo cmake version 3.25.1; exit; fi
 mkdir -p build-venv/python/pagedkv build-venv/bin build-venv/src
 case "$*" in
   *_core) eval "$ON_BUILD" && touch build-venv/python/pagedkv/_core.so ;;
