@@ -29,7 +29,11 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/tensor.cpp
   src/torch_threads.cpp
 )
-target_compile_options(nanobind-static PRIVATE -w)  # Not our code.
+foreach(library IN ITEMS nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    target_compile_options(${library} PRIVATE -w)  # Not our code.
+  endif()
+endforeach()
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE pagedkv::pagedkv ${CMAKE_DL_LIBS})
 target_compile_definitions(_core PRIVATE PAGEDKV_VERSION="${PROJECT_VERSION}")
