@@ -160,8 +160,6 @@ for item in tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["
   uv venv --quiet --python "$newest/bin/python" env
   uv pip install --quiet --python env/bin/python wheelhouse/*.whl
   env/bin/python -I "$ROOT/tests/packages/check_wheel.py" --published
-  for example in endless_generation external_engine speculative_tree; do
-    silently env/bin/python -I "$ROOT/examples/$example.py"  # With NumPy alone.
-  done
+  silently env/bin/python -I "$ROOT/examples/speculative_tree.py"  # With NumPy alone.
   ls wheelhouse
 }

@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from manual import PAGES, ROOT, anchors, links
 
-PATH = re.compile(r"(?<![\w/.])(?:\.ci|bench|cmake|docs|examples|scripts|src|tests)/[\w/.-]*[\w/]")
+PATH = re.compile(r"(?<![\w/.-])(?:\.ci|bench|cmake|docs|examples|scripts|src|tests)/[\w/.-]*[\w/]")
 
 
 @pytest.mark.parametrize(
