@@ -130,7 +130,7 @@ offline() { unshare --map-root-user --net "$@"; }
 
 # What .github/workflows/wheels.yml does, as far as that is possible without its containers.
 stage_wheel() {
-  local oldest=$ROOT/.deps/python-3.12 newest=$ROOT/.deps/python-3.14 settings
+  local oldest=$ROOT/.deps/python-3.12 newest=$ROOT/.deps/python-3.14 settings example
   setup_tools release
   fetch_program 'python 3.12.*' "$oldest"
   fetch_program 'python 3.14.* *_cp314' "$newest"
@@ -160,6 +160,8 @@ for item in tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["
   uv venv --quiet --python "$newest/bin/python" env
   uv pip install --quiet --python env/bin/python wheelhouse/*.whl
   env/bin/python -I "$ROOT/tests/packages/check_wheel.py" --published
-  silently env/bin/python -I "$ROOT/examples/speculative_tree.py"  # With NumPy alone.
+  for example in external_engine mla_operators speculative_tree; do
+    silently env/bin/python -I "$ROOT/examples/$example.py"  # With NumPy alone.
+  done
   ls wheelhouse
 }
