@@ -32,7 +32,7 @@ function(pagedkv_find_cuda_obstacle result)
   set(probe ${PROJECT_BINARY_DIR}/CMakeFiles/cuda_probe)
   file(WRITE ${probe}.cu [[
     #include <span>
-    static_assert(__CUDACC_VER_MAJOR__ >= 12);
+    static_assert(__CUDACC_VER_MAJOR__ >= 12, "nvcc is too old");
     __global__ void kernel() {}
     int main() { kernel<<<1, 1>>>(); }
   ]])

@@ -106,7 +106,7 @@ def test_an_nvcc_older_than_12_is_left_out(configure, tmp_path):
     (tmp_path / "bin/nvcc").chmod(0o755)
     ok, output = configure()
     assert ok and "without the CUDA back end: it needs nvcc 12" in output, output
-    assert "__CUDACC_VER_MAJOR__ >= 12" in output
+    assert "nvcc is too old" in output, output
 
 
 def test_the_core_needs_only_highway(configure):
