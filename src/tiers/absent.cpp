@@ -27,9 +27,8 @@ void load_sequence(const TransferContext&, const std::filesystem::path&,
   refuse("load");
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real function keeps its argument.
 std::unique_ptr<StoreTier> make_store_tier(const TransferContext&,
-                                           std::vector<std::shared_ptr<Store>>) {
+                                           const std::vector<std::shared_ptr<Store>>&) {
   refuse("Cache");
 }
 

@@ -70,6 +70,6 @@ class StoreTier {
 };
 
 std::unique_ptr<StoreTier> make_store_tier(const TransferContext& context,
-                                           std::vector<std::shared_ptr<Store>> stores);
+                                           const std::vector<std::shared_ptr<Store>>& stores);
 
 }  // namespace pagedkv

@@ -21,8 +21,8 @@ constexpr int64_t kMinPromptTokens = 16;
 }  // namespace
 
 std::unique_ptr<StoreTier> make_store_tier(const TransferContext& context,
-                                           std::vector<std::shared_ptr<Store>> stores) {
-  return std::make_unique<PrefixStores>(context, std::move(stores));
+                                           const std::vector<std::shared_ptr<Store>>& stores) {
+  return std::make_unique<PrefixStores>(context, stores);
 }
 
 void PrefixStores::set_owner(const std::weak_ptr<void>& owner) {
