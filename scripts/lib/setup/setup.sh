@@ -17,7 +17,7 @@ fail() {
 # Shows a command's output only if it fails.
 silently() {
   local output
-  output=$("$@" 2>&1) && return
+  output=$("$@" 2>&1) && return 0
   echo "$output" >&2
   return 1
 }

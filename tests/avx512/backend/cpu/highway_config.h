@@ -6,11 +6,18 @@
 
 #define HWY_IS_DEBUG_BUILD 0
 #define HWY_DISABLE_PCLMUL_AES
-#define HWY_DISABLE_ATTR
 #define HWY_COMPILE_ONLY_STATIC
 #define HWY_BASELINE_TARGETS HWY_AVX3
 
 #include <hwy/base.h>
+
+// Highway would otherwise let the compiler use real AVX-512 in its functions.
+#undef HWY_PUSH_ATTRIBUTES
+#undef HWY_POP_ATTRIBUTES
+#undef HWY_HAS_ATTRIBUTE
+#define HWY_PUSH_ATTRIBUTES(targets)
+#define HWY_POP_ATTRIBUTES
+#define HWY_HAS_ATTRIBUTE(name) 0
 
 // For GCC alone, Highway writes some conversions in assembly.
 #undef HWY_COMPILER_GCC_ACTUAL
