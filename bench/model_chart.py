@@ -7,33 +7,41 @@ from matplotlib.figure import Figure
 from bench import chart
 from bench.results import Results
 
-_TRANSFORMERS, _LLAMA, _VLLM = "#1f6feb", "#bf8700", "#1a7f37"
-# The case, the start of the measure, the format if a case has several, the label and the colour.
-_BARS = (
-    ("generate-bf16", "speed", "bfloat16", "Transformers: decoding in bfloat16", _TRANSFORMERS),
-    ("generate", "speed", "float32", "Transformers: decoding in float32", _TRANSFORMERS),
-    ("samples-repeated", "speed", "float32", "Transformers: 16 samples in float32", _TRANSFORMERS),
-    ("llama-4k", "prefill", None, "llama.cpp: reading the prompt", _LLAMA),
-    ("llama-4k", "decode", None, "llama.cpp: decoding", _LLAMA),
-    ("vllm-4k", "prefill", None, "vLLM: reading the prompt", _VLLM),
-    ("vllm-4k", "decode", None, "vLLM: decoding", _VLLM),
-    ("vllm-4k", "decode of 8", None, "vLLM: decoding 8 that share the prompt", _VLLM),
-)
+_OVER_STOCK = "speed over stock Transformers"
+_OVER_SHARED_PREFILL = "speed over stock with one shared prefill"
+# Each engine has a colour. Each bar has a label, and its figure's case, measure and format. A case
+# of llama.cpp or vLLM has one format, and vLLM's depends on the CPU.
+_BARS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
+    ("Transformers", "#1f6feb"): {
+        "decoding in bfloat16": ("generate-bf16", _OVER_STOCK, "bfloat16"),
+        "decoding in float32": ("generate", _OVER_STOCK, "float32"),
+        "16 samples in float32": ("samples-repeated", _OVER_SHARED_PREFILL, "float32"),
+    },
+    ("llama.cpp", "#bf8700"): {
+        "reading the prompt": ("llama-4k", "prefill"),
+        "decoding": ("llama-4k", "decode"),
+    },
+    ("vLLM", "#1a7f37"): {
+        "reading the prompt": ("vllm-4k", "prefill"),
+        "decoding": ("vllm-4k", "decode"),
+        "decoding 8 that share the prompt": ("vllm-4k", "decode of 8 that share the prompt"),
+    },
+}
 
 
 def draw(results: Results, path: Path) -> bool:
     """Writes the chart, unless the results hold none of its cases."""
-    bars = []
-    for case, measure, format, label, colour in _BARS:
-        fitting = [
-            figure
-            for figure in results.figures
-            if figure.case == case
-            and figure.measure.startswith(measure)
-            and format in (None, figure.format)
-        ]
-        if fitting:
-            bars.append((label, min(fitting, key=lambda each: len(each.measure)).value, colour))
+    values = {
+        key: f.value
+        for f in results.figures
+        for key in [(f.case, f.measure), (f.case, f.measure, f.format)]
+    }
+    bars = [
+        (f"{engine}: {label}", values[key], colour)
+        for (engine, colour), keys in _BARS.items()
+        for label, key in keys.items()
+        if key in values
+    ]
     if not bars:
         return False
     labels, speeds, colours = zip(*reversed(bars), strict=True)

@@ -1,5 +1,6 @@
 # Downloads the archives of Pins.cmake, checks them, and unpacks them into PAGEDKV_DEPS_DIR.
 include_guard()
+include(${CMAKE_CURRENT_LIST_DIR}/Glob.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Pins.cmake)
 
 set(PAGEDKV_IN_SDIST FALSE)
@@ -80,11 +81,11 @@ endfunction()
 
 function(pagedkv_unpack name archive folder)
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${archive}.whole TOUCH)
-  file(GLOB top ${archive}.whole/*)
+  pagedkv_glob(top ${archive}.whole *)
   get_property(keep GLOBAL PROPERTY pagedkv_${name}_keep)
   while(keep)
     list(POP_FRONT keep pattern destination)
-    file(GLOB matches ${top}/${pattern})
+    pagedkv_glob(matches ${top} ${pattern})
     file(COPY ${matches} DESTINATION ${archive}.kept/${destination})
   endwhile()
   file(RENAME ${archive}.kept ${folder})  # So a folder of that name is always whole.

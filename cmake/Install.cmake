@@ -4,8 +4,8 @@ include(CMakePackageConfigHelpers)
 
 if(PAGEDKV_HAS_CUDA)
   cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH cuda_root)
-  pagedkv_credit(cuda-runtime ${cuda_root}/include ${cuda_root}/EULA.txt
-                 ${cuda_root}/dist-info/nvidia_cuda_runtime-*/licenses/*)
+  pagedkv_credit(cuda-runtime ${cuda_root}/include ../EULA.txt
+                 ../dist-info/nvidia_cuda_runtime-*/licenses/*)
 endif()
 
 if(SKBUILD)

@@ -183,16 +183,17 @@ def test_only_an_archive_with_the_pinned_checksum_is_unpacked(tmp_path, second_i
     right = write_archive(tmp_path / "second.tgz", b"pinned")
     if not second_is_right:
         shutil.copy(tmp_path / "first.tgz", tmp_path / "second.tgz")
+    deps = tmp_path / "deps [copy]"  # A folder's name must not be read as a pattern.
     (tmp_path / "fetch.cmake").write_text(f"""
         cmake_minimum_required(VERSION 3.25)
-        set(PAGEDKV_DEPS_DIR {tmp_path}/deps CACHE PATH "")
+        set(PAGEDKV_DEPS_DIR "{deps}" CACHE PATH "")
         include({ROOT}/cmake/Fetch.cmake)
         pagedkv_pin(tiny 1 KEEP kept.h include LICENSE licenses
           FROM file://{tmp_path}/first.tgz {right} file://{tmp_path}/second.tgz {right})
         pagedkv_fetch_required(folder tiny)""")
     command = ["cmake", "-P", tmp_path / "fetch.cmake"]
     done = subprocess.run(command, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
-    headers = {path.name: path.read_bytes() for path in (tmp_path / "deps").rglob("*.h")}
+    headers = {path.name: path.read_bytes() for path in deps.rglob("*.h")}
     assert headers == ({"kept.h": b"pinned"} if second_is_right else {})
     assert (done.returncode == 0) == second_is_right
     assert second_is_right or wrong in done.stderr
