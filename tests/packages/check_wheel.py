@@ -5,6 +5,7 @@ With --published, it is one for any machine, which has neither TLS nor CUDA.
 
 import importlib.metadata
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,8 @@ assert plugin.load()() is None  # Without PAGEDKV_VLLM=1 it does not need vLLM.
 assert (package.parent / plugin.module / "backend.py").exists()
 
 published = sys.argv[1:] == ["--published"]
-assert ("cuda" in info["back_ends"]) == (bool(shutil.which("nvcc")) and not published)
+wants_cuda = not published and os.environ.get("PAGEDKV_CUDA") != "OFF"
+assert ("cuda" in info["back_ends"]) == (wants_cuda and bool(shutil.which("nvcc")))
 pagedkv.ValkeyStore("valkey://localhost")  # It connects only when used.
 try:
     pagedkv.ValkeyStore("valkeys://localhost")

@@ -17,7 +17,8 @@ ELSEWHERE = re.compile(r"^scripts/|\bvllm serve\b|\bllama-server\b")
 WHEEL = f"python -I {HERE}/check_wheel.py && pip uninstall -y pagedkv && rm -rf build-wheel"
 CHECKS = {
     r"^pip install .*\[transformers\]'": f"python -I {HERE}/generate.py && {WHEEL}",
-    r"^pip install (\.|.*git\+file|dist/)": WHEEL,
+    r"^(uv )?pip install (\.|.*git\+file|dist/)": WHEEL,
+    r"^PAGEDKV_CUDA=OFF python -m pip install \.": f"PAGEDKV_CUDA=OFF {WHEEL}",
     r"^cmake --install build ": (
         "[[ $(~/.local/bin/pagedkv info) == *cuda* ]] && has=nvcc || has=\n"
         '[[ $has == "$(basename "$(command -v nvcc)")" ]]'
@@ -39,6 +40,8 @@ def main():
                 if ELSEWHERE.search(command) or command in done:
                     continue
                 done.add(command)
+                if command.startswith("uv "):
+                    print("pip install uv")
                 print(f"start=$SECONDS\n{line}\n(($? == 0))")  # `set -e` overlooks `a && b`.
                 for pattern in (pattern for pattern in CHECKS if re.search(pattern, command)):
                     print(f"{CHECKS[pattern]}\n(($? == 0))")
