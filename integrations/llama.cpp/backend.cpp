@@ -38,6 +38,12 @@ class Backend {
     return !reason;
   }
 
+  /// A softmax with a mask is attention that llama.cpp has built from plain operators.
+  void note_softmax(const ggml_tensor& node) {
+    if (phase_ == Phase::kTrials || node.src[1] == nullptr) return;
+    log_.left_to_ggml("it does not use flash attention, as with -fa off");
+  }
+
   static void set_threads(ggml_backend_t handle, int threads) {
     of(handle).cpu_.set_threads(threads);
   }
@@ -129,8 +135,9 @@ ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*paramet
 }
 
 bool supports(ggml_backend_dev_t device, const ggml_tensor* node) {
-  if (node->op != GGML_OP_FLASH_ATTN_EXT) return ggml_op_is_empty(node->op);
   auto* backend = static_cast<Backend*>(device->context);
+  if (node->op == GGML_OP_SOFT_MAX && backend != nullptr) backend->note_softmax(*node);
+  if (node->op != GGML_OP_FLASH_ATTN_EXT) return ggml_op_is_empty(node->op);
   return backend != nullptr ? backend->takes(FlashAttention(*node))
                             : !FlashAttention(*node).reason_to_decline();
 }

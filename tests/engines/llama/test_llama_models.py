@@ -67,6 +67,14 @@ def test_windows_softcap_and_sinks(tmp_path, capsys, monkeypatch, architecture, 
     assert np.abs(ours - expected).max() < 2 * np.abs(stock - expected).max()
 
 
+def test_the_log_says_when_flash_attention_is_off(tmp_path, capsys):
+    model = tiny_gguf.write(tmp_path / "tiny.gguf", "gemma2")
+    with pagedkv_loaded():
+        run(lambda context: context.decode([Token(1, 0, 0)], 1), model, "off", "f16", n_ctx=256)
+    log = capsys.readouterr().err
+    assert log.count("as with -fa off") == 1 and "pagedkv: active" not in log
+
+
 def test_a_cache_that_is_declined_keeps_ggml_s_flash_attention(tmp_path, capsys):
     model = tiny_gguf.write(tmp_path / "tiny.gguf", "gemma2")
     arguments, options = (model, "auto", "q4_0"), {"n_ctx": 1536, "n_seq_max": 3}
