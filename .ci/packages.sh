@@ -60,6 +60,8 @@ use_installed() (
     -c "$ROOT/examples/quickstart.cpp" -o quickstart.o
   "$CXX" quickstart.o $flags -o quickstart
   silently ./quickstart
+  [[ $("$CXX" -std=c++17 -E $(pkg-config --cflags pagedkv) "$ROOT/examples/quickstart.cpp" \
+    2>&1 >/dev/null) == *"pagedkv needs C++20"* ]] || fail "an older C++ gets no clear error"
   [[ ! $(nm --undefined-only chat quickstart) =~ redis|SSL_ ]] ||
     fail "a program that uses no store needs hiredis or OpenSSL"
 )

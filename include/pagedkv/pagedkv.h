@@ -1,6 +1,9 @@
 // The whole C++ interface. Names in `pagedkv::detail` are no part of it.
 #pragma once
 
+#if __cplusplus <= 201703L && !defined(_MSC_VER)
+#error "pagedkv needs C++20: add -std=c++20. For older C++, there is <pagedkv/pagedkv_c.h>."
+#else
 #include "pagedkv/build_info.h"
 #include "pagedkv/cache.h"
 #include "pagedkv/device.h"
@@ -16,3 +19,4 @@
 #include "pagedkv/step.h"
 #include "pagedkv/store.h"
 #include "pagedkv/tensor.h"
+#endif

@@ -1,11 +1,18 @@
 """The memory of a language model: a paged KV cache with its own attention kernels."""
 
 import contextlib as _contextlib
+from importlib.util import find_spec as _find_spec
 
 # A process holds one OpenSSL. Python's own, as in conda, may be newer than the system's, which the
 # compiled module would load, and `ssl` could then no longer be imported.
 with _contextlib.suppress(ImportError):
     import _ssl  # noqa: F401
+
+if _find_spec("pagedkv._core") is None:
+    raise ImportError(
+        f"{__path__[0]} has no compiled module for this Python. If that is pagedkv's source "
+        "folder, install the package with pip, and start Python in another folder."
+    )
 
 from pagedkv import _core, ops
 from pagedkv._cache import Cache, Stats

@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -263,6 +265,13 @@ def test_objects_show_their_state():
     step.abort()
     sequence.close()
     assert not step.is_open and not sequence.is_open
+
+
+def test_the_source_folder_says_that_it_is_not_built():
+    command = [sys.executable, "-B", "-c", "import pagedkv"]
+    folder = Path(__file__).parents[2] / "python"
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert f"ImportError: {folder / 'pagedkv'} has no compiled module" in done.stderr
 
 
 def test_a_gpu_that_is_not_there_is_named():

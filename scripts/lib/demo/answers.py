@@ -147,7 +147,8 @@ def compare(
     print(
         f"\npagedkv was {seconds / sum(a.seconds for a in ours):.1f} times as fast as one plain "
         "generate() of stock Transformers for each question.\n"
-        f"Stock computed the whole text every time. pagedkv started from {start}."
+        f"Stock computed the whole text every time. pagedkv started from {start}.\n"
+        "The gain grows with the length of the text and the number of questions."
     )
     differing = [i for i, stock in enumerate(theirs) if stock.tokens != ours[i].tokens]
     if not differing:
