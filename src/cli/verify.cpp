@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Leaves out hidden files: a store's count of its own size, and entries that are still being written.
+/// Leaves out hidden files: a store's count of its size, and entries still being written.
 std::vector<fs::path> files_in(const fs::path& directory) {
   std::vector<fs::path> files;
   std::error_code error;
